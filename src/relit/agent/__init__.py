@@ -1,0 +1,1 @@
+"""The supervisor of one host's workers."""

@@ -1,0 +1,71 @@
+"""The exceptions that relit raises."""
+
+from __future__ import annotations
+
+from relit.faults.fault import OUT_OF_MEMORY, Fault, Kind
+
+
+class RemoteError(Exception):
+    """A call failed on the gang. An error that a rank raised is also an instance of its own type."""
+
+    fault: Fault = Fault(Kind.OTHER)
+    #: The other ranks' faults, without those that relit provoked in releasing them.
+    others: tuple[Fault, ...] = ()
+    #: The ranks whose process did not survive.
+    replaced: tuple[int, ...] = ()
+    remote_traceback: str = ""
+    pod_name: str | None = None
+
+
+class OutOfMemory(RemoteError):
+    """A rank ran out of device, host or shared memory."""
+
+    fault = Fault(Kind.HOST_OOM)
+
+
+class WorkerLost(RemoteError):
+    """A rank's process ended, its host vanished, or its hardware failed."""
+
+    fault = Fault(Kind.CRASH)
+
+
+class Preempted(WorkerLost):
+    """A scheduler took a worker back, or its time ran out."""
+
+    fault = Fault(Kind.PREEMPTED)
+
+
+class Hung(RemoteError):
+    """The ranks stopped making progress."""
+
+    fault = Fault(Kind.HANG)
+
+
+class StateLost(RuntimeError):
+    """A rank no longer has its instance of a class, so the instances would disagree."""
+
+
+class LaunchError(RuntimeError):
+    """The compute could not be had."""
+
+
+_CLASS_OF_KIND: dict[Kind, type[RemoteError]] = {
+    **dict.fromkeys(OUT_OF_MEMORY, OutOfMemory),
+    Kind.CRASH: WorkerLost,
+    Kind.HARDWARE: WorkerLost,
+    Kind.PREEMPTED: Preempted,
+    Kind.TIME_LIMIT: Preempted,
+    Kind.HANG: Hung,
+    Kind.COLLECTIVE_TIMEOUT: Hung,
+}
+
+
+def class_of(kind: Kind) -> type[RemoteError]:
+    return _CLASS_OF_KIND.get(kind, RemoteError)
+
+
+def error_for(fault: Fault) -> RemoteError:
+    """The exception for a fault that no Python exception stands behind."""
+    error = class_of(fault.kind)(" ".join(filter(None, (fault.message, fault.advice))))
+    error.fault = fault
+    return error

@@ -1,0 +1,1 @@
+"""What tells ranks how to find each other, and frees them after a fault."""

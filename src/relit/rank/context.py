@@ -1,0 +1,51 @@
+"""What user code can learn about the call that it runs in."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import os
+
+
+class Life:
+    """Counts this process's signs of progress, for the hang detector."""
+
+    beats = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """A rank's place in the gang, and the call that it is running."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    #: The same in every attempt of one call. None when relit did not start this process.
+    call_id: str | None = None
+    attempt: int = 0
+    #: True in a call made by `find_batch_size`.
+    probe: bool = False
+
+    def heartbeat(self) -> None:
+        """Say that this rank is making progress, so that a long quiet stretch is not taken for a hang."""
+        Life.beats += 1
+
+
+class Running:
+    """The calls in progress. Threads that user code starts belong to the main thread's call."""
+
+    main: Context | None = None
+    here: contextvars.ContextVar[Context | None] = contextvars.ContextVar("relit_call", default=None)
+
+
+def context() -> Context:
+    """The current call's context. Outside a call it describes the process from `RANK` and its kin."""
+    return (
+        Running.here.get()
+        or Running.main
+        or Context(
+            rank=int(os.environ.get("RANK", 0)),
+            world_size=int(os.environ.get("WORLD_SIZE", 1)),
+            local_rank=int(os.environ.get("LOCAL_RANK", 0)),
+        )
+    )

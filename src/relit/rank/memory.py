@@ -1,0 +1,102 @@
+"""A catchable limit on this process's private memory, and readings of its use. Linux only.
+
+The limit is the soft RLIMIT_DATA, so an allocation past it fails and the process lives. It counts
+private writable mappings, touched or not, thread stacks among them. It misses shared memory, and each
+child process inherits an allowance of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import resource
+import threading
+from collections.abc import Iterator
+
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
+
+_lock = threading.RLock()
+_budget_bytes: int | None = None
+_baseline_bytes = 0
+_lifts = 0
+
+
+def status_bytes(field: str) -> int:
+    """One of the sizes in /proc/self/status, such as VmData or VmHWM."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field + ":"))
+
+
+def return_freed_memory() -> None:
+    """Make malloc give large blocks back, and keep one arena.
+
+    Without this about a third of a budget goes to fragments, and peaks cannot be read. It slows small
+    models down, so it is done only under a limit.
+    """
+    with contextlib.suppress(AttributeError):  # musl has no mallopt, and needs none
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 65536)
+        mallopt(_M_ARENA_MAX, 1)
+
+
+def set_limit(budget_bytes: int | None) -> None:
+    """Allow `budget_bytes` on top of what the process holds now, or remove the limit."""
+    global _budget_bytes, _baseline_bytes
+    with _lock:
+        if budget_bytes is not None:
+            return_freed_memory()
+            _baseline_bytes = status_bytes("VmData")
+        _budget_bytes = budget_bytes
+        _apply()
+
+
+def limit_bytes() -> int | None:
+    return _budget_bytes
+
+
+def used_bytes() -> int:
+    """How much of the budget is spent."""
+    return status_bytes("VmData") - _baseline_bytes
+
+
+@contextlib.contextmanager
+def unlimited() -> Iterator[None]:
+    """Lift the limit, for the whole process, around relit's own work and communication."""
+    global _lifts
+    if _budget_bytes is None:
+        yield
+        return
+    with _lock:
+        _lifts += 1
+        _apply()
+    try:
+        yield
+    finally:
+        with _lock:
+            _lifts -= 1
+            _apply()
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """As `unlimited`, and what the block keeps or frees does not count against the budget afterwards."""
+    global _baseline_bytes
+    if _budget_bytes is None:
+        yield
+        return
+    with unlimited():
+        before = status_bytes("VmData")
+        try:
+            yield
+        finally:
+            with _lock:
+                _baseline_bytes += status_bytes("VmData") - before
+
+
+def _apply() -> None:
+    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    soft = hard if _budget_bytes is None or _lifts else _baseline_bytes + _budget_bytes
+    if hard != resource.RLIM_INFINITY:
+        soft = min(soft, hard)
+    resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))

@@ -1,0 +1,1 @@
+"""What users asked for, validated and frozen. Pure data."""

@@ -1,0 +1,1 @@
+"""Helpers for the inside of a PyTorch training loop. They need no relit launcher."""

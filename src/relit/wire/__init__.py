@@ -1,0 +1,1 @@
+"""Messages, framing, payloads and TLS, shared by client, agent and rank."""
