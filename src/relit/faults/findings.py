@@ -1,0 +1,152 @@
+"""Applies the table of patterns to one page of a log."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from relit.faults.fault import Kind
+from relit.faults.lazy import regex
+from relit.faults.logtext import Page
+from relit.faults.patterns import (
+    HEDGE,
+    PATTERNS,
+    PROSE_EXCEPTIONS,
+    RELAY_EXCEPTIONS,
+    SHELL_PATTERNS,
+    SHELL_REPORT,
+    SURVIVED,
+    Pattern,
+    Weight,
+)
+
+_NEAR_CHARS = 250
+_WORDS_ONLY = bytes(ord(c.lower()) if c.isascii() and c.isalpha() else 32 for c in map(chr, range(256)))
+_ERROR_LINE = r"(?:^|[\s\[])(?:ERROR|FATAL|CRITICAL|(?:[Ee]rror|[Ff]atal)(?=: (?![\d.])))\b"
+_CHAINED = ("During handling of the above", "The above exception was")
+_EXCEPTION = Pattern(Kind.OTHER, Weight.EXCEPTION, "")
+_NOTICE = Pattern(Kind.OTHER, Weight.NOTICE, "")
+
+Phrase = tuple[Pattern, str]
+
+
+class Finding(NamedTuple):
+    offset: int
+    weight: Weight
+    pattern: Pattern
+
+
+@functools.cache
+def all_phrases() -> list[Phrase]:
+    return [(pattern, phrase) for pattern in PATTERNS for phrase in pattern.phrases.split("|")]
+
+
+@functools.cache
+def _phrase_words() -> list[frozenset[bytes]]:
+    return [frozenset(_words(phrase)) for _, phrase in all_phrases()]
+
+
+def _words(text: str) -> list[bytes]:
+    return text.encode("ascii", "replace").translate(_WORDS_ONLY).split()
+
+
+def possible_phrases(text: str) -> list[Phrase]:
+    """The phrases whose words all occur: one pass over a long text, in place of one for each phrase."""
+    words = set(_words(text))
+    return [phrase for phrase, needs in zip(all_phrases(), _phrase_words(), strict=True) if needs <= words]
+
+
+def heaviest_unlisted(text: str) -> int:
+    """The most that anything in the text could weigh, the table's phrases aside."""
+    if "Error" in text or "Exception" in text:
+        return Weight.EXCEPTION
+    if "illed" in text or "Aborted" in text:
+        return Weight.KILL
+    notices = ("ERROR", "FATAL", "CRITICAL", "rror: ", "atal: ", "Interrupt")
+    return Weight.NOTICE if any(word in text for word in notices) else 0
+
+
+def matches(page: Page, phrases: Iterable[Phrase]) -> Iterator[Finding]:
+    """Every place where a phrase occurs and its row's conditions hold, in the table's order."""
+    text = page.lower
+    for pattern, phrase in phrases:
+        if phrase not in text:
+            continue
+        at = -1
+        while (at := text.find(phrase, at + 1)) >= 0:
+            end = at + len(phrase)
+            if (phrase[0].isalpha() and text[at - 1 : at].isalpha()) or _runs_on(phrase, text[end : end + 1]):
+                continue
+            if weight := _weigh(page, pattern, at, end):
+                yield Finding(at, weight, pattern)
+
+
+def _runs_on(phrase: str, following: str) -> bool:
+    return following.isalpha() if phrase[-1].isalpha() else phrase[-1].isdigit() and following.isdigit()
+
+
+def _weigh(page: Page, pattern: Pattern, at: int, end: int) -> Weight | None:
+    before, after = page.around(at, _NEAR_CHARS, _NEAR_CHARS)
+    context = before + after
+    if pattern.then and not regex(pattern.then).match(after, min(end - at, len(after))):
+        return None
+    if pattern.near and not any(word in context for word in pattern.near.split("|")):
+        return None
+    if pattern.unless and any(word in context for word in pattern.unless.split("|")):
+        return None
+    index = page.line_at(at)
+    head = page.lines[page.statement(at).start]
+    if head.text.startswith('File "'):
+        return None
+    if pattern.prose:
+        if head.exception in PROSE_EXCEPTIONS and not _is_own_line(page, index):
+            return None
+        if regex(HEDGE).search(page.lower[max(page.starts[index], at - 90) : at]):
+            return None
+    if pattern.weight > Weight.EXCEPTION and not head.exception and any(w in context for w in SURVIVED):
+        return Weight.ABORT
+    return pattern.weight
+
+
+def _is_own_line(page: Page, index: int) -> bool:
+    """Whether the line is a message of its own, which only happens to follow an exception."""
+    return not page.lines[index].opens and not page.wraps(index - 1)
+
+
+def findings(page: Page, phrases: Iterable[Phrase]) -> list[Finding]:
+    """What the page says went wrong, in order: at most one finding a line."""
+    by_line: dict[int, Finding] = {}
+    for finding in matches(page, phrases):
+        index = page.first_line(page.line_at(finding.offset))
+        if index not in by_line or finding.weight > by_line[index].weight:
+            by_line[index] = finding
+    explained = {page.statement(finding.offset).start for finding in by_line.values()}
+    failing: set[int | None] = set()
+    chained: set[int | None] = set()
+    for index, line in enumerate(page.lines):
+        pattern = None
+        if index in by_line:
+            failing.add(line.rank)
+        elif line.text.startswith(_CHAINED):
+            chained |= failing & {line.rank}
+        elif line.exception:
+            relayed = line.exception in RELAY_EXCEPTIONS or line.rank in chained
+            # A known fault just below is this exception's own text, unless it is only the process ending.
+            pattern = _NOTICE if relayed or (index in explained and _continues(page, index)) else _EXCEPTION
+            chained.discard(line.rank)
+        elif ("illed" in line.text or "Aborted" in line.text) and (
+            match := regex(SHELL_REPORT).match(line.text)
+        ):
+            if match.start(1) or match.end() == len(line.text):
+                pattern = SHELL_PATTERNS[match[1].lower()]
+        elif heaviest_unlisted(line.text) and regex(_ERROR_LINE).search(line.text):
+            pattern = _NOTICE
+        if pattern:
+            by_line[index] = Finding(page.starts[index], pattern.weight, pattern)
+    return [by_line[index] for index in sorted(by_line)]
+
+
+def _continues(page: Page, index: int) -> bool:
+    text = page.lines[index].text
+    return text.endswith(":") or "NCCL" in text or "Gloo" in text

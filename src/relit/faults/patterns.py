@@ -1,0 +1,299 @@
+"""The table of known messages.
+
+Phrases are literal, lower case, and separated by `|`. They match whole words, across line breaks. Where
+several rows of one weight match the same message, the earliest row wins.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from relit.faults import advice
+from relit.faults.fault import Kind
+
+
+class Weight(enum.IntEnum):
+    """How surely a message names the root cause. The heaviest wins, and among equals the first."""
+
+    NOTICE = 1  # It says only that something failed.
+    ABORT = 2  # Processes also abort over a timeout or a lost peer.
+    PEER = 3
+    WAIT = 4
+    STALL = 5
+    KILL = 6  # Launchers also kill the peers of a rank that raised.
+    EXCEPTION = 7  # One that no row knows.
+    SIGNAL = 8
+    SYMPTOM = 9  # A cause, unless a plainer one shows too.
+    CAUSE = 10
+    HARDWARE = 11  # Broken hardware can give any of the others.
+
+
+class Pattern(NamedTuple):
+    kind: Kind
+    weight: Weight
+    phrases: str
+    #: One of these must be nearby in the same message.
+    near: str = ""
+    #: None of these may be.
+    unless: str = ""
+    #: An expression that must match directly after the phrase.
+    then: str = ""
+    #: People write these words too, so they do not count in a hint or in a `ValueError`.
+    prose: bool = False
+    #: The process cannot be used again.
+    poisons: bool = False
+    advice: str | None = None
+
+
+_DEVICE = "cuda|gpu|hip |rocm|xpu|npu |mps |tpu|hbm|vram|cudnn|cublas|nccl|device|triton|cupy|mlu "
+_TRANSPORT = (
+    "gloo|nccl|c10d|tcpstore|pair.cc|distnetworkerror|diststoreerror|distbackenderror|rendezvous|tensorpipe"
+    "|socket.cpp|btl_tcp|horovod"
+)
+_SHM = "/dev/shm|/torch_|shared memory|shared_memory|/psm_|(shm)"
+_GPU_ERROR = "cuda|hip|nccl|cupy|triton"
+_XID = r" (?:\(pci:[\da-f:.]{1,20}\): |\([\da-f:.]{1,20}\): |error |code )?(?:%s)\b"
+_STATUS = r"[ :=\"']{0,4}\(?(?:%s)\b"
+_EXITED = "exitcode|exit code|exit status|return code|returncode|exited with code|exited with status"
+
+# fmt: off
+PATTERNS = (
+    Pattern(Kind.HARDWARE, Weight.HARDWARE,
+            "uncorrectable ecc error|uncorrectable nvlink error|cudaerroreccuncorrectable"
+            "|cudaerrornvlinkuncorrectable|cuda_error_ecc_uncorrectable|cuda_error_nvlink_uncorrectable"
+            "|hiperroreccnotcorrectable|fallen off the bus|gpu is lost|gpu_is_lost|nvmlerror_gpuislost"
+            "|gpu requires reset|double bit ecc error|uncorrectable double bit error|uncontained ecc error"
+            "|over nvlink or a hardware error|uncorrectable hardware error|rminitadapter failed"
+            "|unable to determine the device handle for gpu|hbm multi-bit ecc",
+            unless="detected: 0|errors: 0", then=r"(?!s? ?(?:count)? ?[:=] ?0\b)", prose=True, poisons=True),
+    # The other Xids (13, 31, 43, 45...) are the program's own faults.
+    Pattern(Kind.HARDWARE, Weight.HARDWARE, "xid", poisons=True,
+            then=_XID % "48|62|64|74|79|92|94|95|119|120|140|143|149"),
+    Pattern(Kind.HARDWARE, Weight.HARDWARE, "sxid", near=" fatal", unless="non-fatal"),
+    Pattern(Kind.HARDWARE, Weight.HARDWARE, "cuda error|cuda failure", then=_STATUS % "214|220", poisons=True),
+
+    Pattern(Kind.SHARED_MEMORY, Weight.CAUSE,
+            "insufficient shared memory|out of shared memory|unable to allocate shared memory"
+            "|error while creating shared memory segment|bus error encountered in worker",
+            unless="max_locks|kernel|too many open files|permission denied|no such file", prose=True),
+    Pattern(Kind.SHARED_MEMORY, Weight.CAUSE,
+            "no space left on device|unable to write to file|failed to extend|unable to resize file",
+            near=_SHM),
+    Pattern(Kind.SHARED_MEMORY, Weight.CAUSE, "posix_fallocate failed", near="nccl"),
+    Pattern(Kind.SHARED_MEMORY, Weight.CAUSE,
+            "killed by signal: bus error|couldn't open shared file mapping"),
+
+    Pattern(Kind.HOST_OOM, Weight.CAUSE,
+            "defaultcpuallocator: can't allocate memory|defaultcpuallocator: not enough memory"
+            "|ray.exceptions.outofmemoryerror|rayoutofmemoryerror|node running low on memory"
+            "|killed due to memory pressure|java.lang.outofmemoryerror|arraymemoryerror|arrowmemoryerror"
+            "|invoked oom-killer|out of memory: killed process|out of memory: kill process"
+            "|oom-kill:constraint|memory cgroup out of memory|oom_reaper: reaped|oom-kill event"
+            "|oom_kill event|oom_kill events|exceeded job memory limit|exceeded step memory limit"
+            "|term_memlimit|job killed: mem|job killed: vmem|job killed: pvmem|low on resource: memory"
+            "|system oom encountered|paging file is too small|cuda_host_bfc|gpu_host_bfc ran out"
+            "|failed to cuda host alloc|killed by the oom killer|result 'oom-kill'|out of system memory"
+            "|ur_result_error_out_of_host_memory"
+            "|oom when allocating tensor", unless="device:gpu|device:tpu|not a failure"),
+    Pattern(Kind.HOST_OOM, Weight.CAUSE, "oomkilled|oom killed|oom-killed|oomkilling", prose=True,
+            then=r"(?![\"']?[:=] ?false)"),
+    Pattern(Kind.HOST_OOM, Weight.CAUSE, "out of memory", near="srun: error|slurmstepd"),
+    Pattern(Kind.HOST_OOM, Weight.CAUSE, "out_of_memory|out_of_me+", unless="_out_of_mem|out_of_memory_",
+            near="state|batch|exitcode|0:125|slurm"),
+    Pattern(Kind.HOST_OOM, Weight.CAUSE, "exceeded memory limit", near="being killed|slurm"),
+    Pattern(Kind.HOST_OOM, Weight.CAUSE, "exceeds job hard limit|exceeds job master hard limit",
+            near="h_vmem|h_rss|m_mem_free"),
+    Pattern(Kind.HOST_OOM, Weight.CAUSE, "could not create a primitive", then="(?! descriptor)", poisons=True),
+
+    Pattern(Kind.DEVICE_OOM, Weight.CAUSE,
+            "cuda out of memory|hip out of memory|xpu out of memory|npu out of memory|mlu out of memory"
+            "|musa out of memory|mps backend out of memory", prose=True),
+    Pattern(Kind.DEVICE_OOM, Weight.CAUSE,
+            "outofmemoryerror|cudaoutofmemoryerror|cudaerrormemoryallocation|cuda_error_out_of_memory"
+            "|hiperroroutofmemory|hiperrormemoryallocation|cublas_status_alloc_failed"
+            "|cudnn_status_alloc_failed|hipblas_status_alloc_failed|cusparse_status_alloc_failed"
+            "|cusolver_status_alloc_failed|curand_status_allocation_failed|cufft_alloc_failed"
+            "|rocblas_status_memory_error|miopenstatusallocfailed|device_allocation_failed"
+            "|out_of_device_memory|outofdevicememory|cl_mem_object_allocation_failure|failed to cuda calloc"
+            "|failed to cuda malloc|oom when allocating tensor|ran out of memory in memory space hbm"
+            "|error allocating device buffer|would exceed allowed memory"
+            "|kiogpucommandbuffercallbackerroroutofmemory|no available memory for the cache blocks"
+            "|not enough gpu video memory|rmm::out_of_memory",
+            prose=False),
+    Pattern(Kind.DEVICE_OOM, Weight.CAUSE,
+            "cuda error: out of memory|hip error: out of memory|[cuda]: out of memory|'out of memory'"
+            "|cuda runtime error: out of memory|(2) : out of memory|cudamalloc failed: out of memory",
+            near=_DEVICE),
+    Pattern(Kind.DEVICE_OOM, Weight.CAUSE, "resource_exhausted|resource exhausted|resourceexhaustederror",
+            near="out of memory|to allocate|to reserve|oom |hbm", unless="host memory"),
+    Pattern(Kind.DEVICE_OOM, Weight.SYMPTOM, "out of memory|out_of_memory", near=_DEVICE, prose=True,
+            unless="not a failure|host memory|cpu memory|allocator (cpu|allocator (mklcpu|if less memory"),
+    Pattern(Kind.DEVICE_OOM, Weight.SYMPTOM,
+            "runtimeerror: invalid buffer size|no executable batch size found"),
+
+    Pattern(Kind.HOST_OOM, Weight.CAUSE, "memoryerror",
+            then=r":|$| [^a-z]|\(\)| (?:during|the above|traceback)",
+            unless="cuda|rmm"),
+    Pattern(Kind.HOST_OOM, Weight.CAUSE, "std::bad_alloc|st9bad_alloc|error: bad allocation",
+            unless="cuda|rmm"),
+    Pattern(Kind.HOST_OOM, Weight.SYMPTOM,
+            "cannot allocate memory|can't allocate memory|memory allocation still failed|[errno 12]",
+            unless="static tls|ibv_|nccl warn|cuda", prose=True),
+    Pattern(Kind.HOST_OOM, Weight.SYMPTOM, "memory allocation of", then=r" \d+ bytes failed"),
+    Pattern(Kind.HOST_OOM, Weight.SYMPTOM,
+            "libgomp: out of memory|llvm error: out of memory|c error: out of memory"
+            "|fatal error: out of memory"
+            "|runtime: out of memory|failed to map segment from shared object"),
+    Pattern(Kind.HOST_OOM, Weight.SYMPTOM, "libgomp: thread creation failed", advice=advice.NO_THREAD),
+
+    Pattern(Kind.GPU_PLACEMENT, Weight.CAUSE,
+            "busy or unavailable|invalid device ordinal|duplicate gpu detected|cudaerrordevicesunavailable"
+            "|cudaerrorinvaliddevice|cuda_error_invalid_device|cuda_error_device_unavailable"
+            "|hiperrorinvaliddevice|no cuda gpus are available|no hip gpus are available"
+            "|no cuda-capable device is detected|exclusive-thread device already in use|invalid device id"
+            "|device >= 0 && device < num_gpus|but torch.cuda.device_count() is",
+            near="cuda|hip|gpu|ordinal|assertionerror", unless="cuinit"),
+
+    Pattern(Kind.TIME_LIMIT, Weight.CAUSE,
+            "due to time limit|job killed: walltime|term_runlimit|term_cpulimit|exceeded its time limit"
+            "|exceeded hard wallclock time|qmaster enforced h_rt|active longer than specified deadline"
+            "|active on the node longer than the specified deadline|maxruntimeexceeded"
+            "|job attempt duration exceeded timeout|reason: deadlineexceeded|job killed: cput"),
+    Pattern(Kind.TIME_LIMIT, Weight.CAUSE, "timeout",
+            near="state: timeout|state=timeout|failed, timeout|, timeout, exitcode"),
+    Pattern(Kind.PREEMPTED, Weight.CAUSE,
+            "due to preemption|term_preempt|imminent node shutdown|preemptionbyscheduler|terminationbykubelet"
+            "|evictionbyevictionapi|deletionbytaintmanager|compute.instances.preempted|instance was preempted"
+            "|spotinterruption|spotinterrupted|spot interruption|spot instance interruption|spot itn"
+            "|spotinstancetermination|instance-terminated-no-capacity|spot task was interrupted"
+            "|reason: evicted|reason: preempted|evicted pod|pod was evicted|preempted by|was preempted"
+            "|has been preempted|state: preempted|state=preempted|preempted to accommodate"
+            "|preempted in order to admit|the node was low on resource|due to job requeue"
+            "|\"eventtype\": \"preempt\"|\"eventtype\":\"preempt\"",
+            unless="sequence group|kv cache|resource: memory", prose=True),
+    Pattern(Kind.CRASH, Weight.SYMPTOM, "due to node failure", advice=advice.advice_for(Kind.HARDWARE)),
+
+    Pattern(Kind.COLLECTIVE_MISMATCH, Weight.CAUSE,
+            "expected to have finished reduction|expected to mark a variable ready only once",
+            advice=advice.UNUSED_PARAMETERS),
+    Pattern(Kind.COLLECTIVE_MISMATCH, Weight.CAUSE,
+            "op.preamble.length <= op.nbytes|opts.elements > 0|mismatch between collectives"
+            "|appears not to match sizes|appears not to match strides|ddp expects same model across all ranks"
+            "|collective mismatch|mismatch in collective|forward order differs across ranks"
+            "|detected a disagreement on|disagreement between rank0|mismatched allreduce|mismatched allgather"
+            "|mismatched broadcast|mpi_err_truncate|received data size doesn't match expected size"),
+    Pattern(Kind.COLLECTIVE_MISMATCH, Weight.CAUSE, "message truncated", near="nccl|mpi"),
+
+    Pattern(Kind.OTHER, Weight.SYMPTOM,
+            "device-side assert triggered|an illegal memory access was encountered|misaligned address"
+            "|an illegal instruction was encountered|unspecified launch failure|hardware stack error"
+            "|invalid program counter|operation not supported on global/shared address space"
+            "|the launch timed out and was terminated|cudaerrorassert|cudaerrorillegaladdress"
+            "|cudaerrorlaunchfailure|cudaerrorlaunchtimeout|cudaerrormisalignedaddress"
+            "|cudaerrorillegalinstruction|cudaerrorinvalidpc|cudaerrorhardwarestackerror"
+            "|cudaerrorinvalidaddressspace|cuda_error_illegal_address|cuda_error_launch_failed"
+            "|cuda_error_assert|cuda_error_misaligned_address|cuda_error_illegal_instruction"
+            "|cuda_error_launch_timeout|hiperrorillegaladdress|memory access fault by gpu",
+            near=_GPU_ERROR + "|gpu", poisons=True, advice=advice.STICKY),
+    Pattern(Kind.OTHER, Weight.SYMPTOM, "cuda error|cuda failure|cuda runtime error|cuda error code",
+            then=_STATUS % "226|700|702|709|710|71[4-9]|721|810|911", poisons=True, advice=advice.STICKY),
+    Pattern(Kind.OTHER, Weight.EXCEPTION, "no space left on device|disk quota exceeded",
+            advice=advice.DISK_FULL),
+
+    Pattern(Kind.CRASH, Weight.SIGNAL, "bus error|sigbus", prose=True, advice=advice.BUS_ERROR,
+            unless="pcie bus error"),
+    Pattern(Kind.CRASH, Weight.SIGNAL,
+            "segmentation fault|segfault at|sigsegv|sigill|sigfpe|illegal instruction"
+            "|floating point exception|windows fatal exception|double free or corruption|free(): invalid"
+            "|malloc(): corrupted"
+            "|corrupted size vs. prev_size|stack smashing detected|0xc0000005", prose=True),
+    Pattern(Kind.CRASH, Weight.SIGNAL, _EXITED, then=_STATUS % "-7|135", advice=advice.BUS_ERROR),
+    Pattern(Kind.CRASH, Weight.SIGNAL, _EXITED, then=_STATUS % "-11|-4|-8|139|132|3221225477|-1073741819"),
+    Pattern(Kind.CRASH, Weight.KILL,
+            "killed by signal: killed|signal sigkill|signal 9|signals.sigkill|sigkill(-9)|killed (signal 9)",
+            unless="sending|closing signal|forcefully", prose=True, advice=advice.KILLED),
+    Pattern(Kind.CRASH, Weight.KILL, _EXITED, then=_STATUS % "-9|137", advice=advice.KILLED),
+
+    Pattern(Kind.HANG, Weight.STALL,
+            "dataloader timed out after|blocked for more than|hang detected|deadlock detected in ddp",
+            prose=True),
+    Pattern(Kind.COLLECTIVE_TIMEOUT, Weight.WAIT,
+            "watchdog caught collective operation timeout|application timeout caused pair closure"
+            "|failed to pass monitoredbarrier|timed out initializing process group|rendezvoustimeouterror"
+            "|runtimeerror: socket timeout|error: wait timeout|wait timeout after|waiting for clients"
+            "|client socket has timed out|milliseconds before timing out|collective timeout"
+            "|waiting for remainder of ranks|barrier timed out|ms for recv operation|ms for send operation",
+            near="timeout|timed out|timing out|monitoredbarrier|remainder of ranks", prose=True),
+    Pattern(Kind.COLLECTIVE_TIMEOUT, Weight.WAIT, "timed out|socket timeout|read timeout|connect timeout",
+            near=_TRANSPORT, unless="connection timed out|may have timed out|failed or timed out", prose=True),
+    Pattern(Kind.HANG, Weight.PEER, "watchdog got stuck|heartbeat monitor timed out"),
+
+    Pattern(Kind.PEER_FAILURE, Weight.PEER,
+            "connection closed by peer|connection reset by peer|connection reset|read error|broken pipe"
+            "|socket closed|socket unexpectedly closed|connection refused|connection closed by remote peer"
+            "|connection timed out|no route to host|connectfullmesh failed|socket recv failed"
+            "|communicator was aborted|got completion from peer|got completion with error|connection abort"
+            "|forcibly closed by the remote host", near=_TRANSPORT),
+    Pattern(Kind.PEER_FAILURE, Weight.PEER,
+            "ncclremoteerror|remote process exited or there was a network error"
+            "|connection was likely closed|distnetworkerror|rendezvousconnectionerror|rendezvousclosederror"
+            "|horovod has been shut down|runtimeerror: connection reset by peer|runtimeerror: broken pipe"
+            "|runtimeerror: connection closed by peer|lost communication with a remote daemon"
+            "|actor died unexpectedly|worker died unexpectedly|another task died",
+            unless="address already in use|eaddrinuse|failed to listen"),
+
+    Pattern(Kind.CRASH, Weight.ABORT,
+            "terminate called|terminating due to uncaught exception|terminating with uncaught exception"
+            "|fatal python error|sigabrt|aborted (core dumped)|killed by signal: aborted|signal: aborted"),
+    Pattern(Kind.CRASH, Weight.ABORT, _EXITED, then=_STATUS % "-6|134"),
+    Pattern(Kind.CRASH, Weight.ABORT, "exited unexpectedly", near="dataloader worker", advice=advice.KILLED),
+)
+# fmt: on
+
+#: What a shell or srun prints of a process that it lost. As phrases these words would be too common.
+SHELL_REPORT = (
+    r"(?:.{0,200}(?:: line \d{1,6}: \d{1,8}|: tasks? [\d,-]{1,60}:) |zsh: )?([Kk]illed|Aborted)(?: |$)"
+)
+SHELL_PATTERNS = {
+    "killed": Pattern(Kind.CRASH, Weight.KILL, "", advice=advice.KILLED),
+    "aborted": Pattern(Kind.CRASH, Weight.ABORT, ""),
+}
+
+#: Words that turn what follows them in a sentence into a hint or a guess.
+HEDGE = (
+    r"\b(?:if|avoids?|avoiding|prevents?|in case|may|could cause|can cause|would|will|risk|when you|not an?|no"
+    r"|handler|handling|testing|such as|e\.g)\b(?:(?!\. |: |! ).){0,70}$"
+)
+#: Words, in the same message, of a program that went on.
+SURVIVED = ("retrying", "skipping", "trying again", "falling back", "reducing batch", "attempting to recover")
+#: Exceptions that speak of the program's own arguments, whatever words they use.
+PROSE_EXCEPTIONS = frozenset(
+    ["ValueError", "TypeError", "KeyError", "AssertionError", "AttributeError", "NotImplementedError"]
+)
+#: Exceptions that only pass on the news of a failure elsewhere.
+RELAY_EXCEPTIONS = frozenset(
+    [
+        "ActorDiedError",
+        "BrokenPipeError",
+        "CalledProcessError",
+        "ChildFailedError",
+        "ConnectionRefusedError",
+        "ConnectionResetError",
+        "DistBackendError",
+        "DistStoreError",
+        "EOFError",
+        "Error",
+        "HorovodInternalError",
+        "KeyboardInterrupt",
+        "ProcessExitedException",
+        "ProcessRaisedException",
+        "RayActorError",
+        "RayTaskError",
+        "SignalException",
+        "TrainingFailedError",
+        "ncclInternalError",
+        "ncclSystemError",
+        "ncclUnhandledCudaError",
+    ]
+)
