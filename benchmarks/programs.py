@@ -1,0 +1,102 @@
+"""Runs a program under test: cut off from the network, within a deadline, and leaving nothing behind."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import psutil
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LOG_TAIL_CHARACTERS = 4000
+
+# Every system gets all of these.
+_SETTINGS = {
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1",
+    # Without these two, Monarch takes about 9 s to notice a dead process.
+    "HYPERACTOR_MESH_SUPERVISION_POLL_FREQUENCY": "100ms",
+    "HYPERACTOR_MESH_GET_ACTOR_STATE_MAX_IDLE": "1s",
+    # Without this, ranks that torchrun has restarted fail to meet.
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+}
+
+
+class ProgramFailed(Exception):
+    """A program exited with an error or missed its deadline. The message ends with its last output."""
+
+
+def require_only_loopback() -> None:
+    others = [name for name, stats in psutil.net_if_stats().items() if stats.isup and name != "lo"]
+    if others:
+        sys.exit(
+            f"The peers must not reach a network, and {', '.join(others)} is up here. "
+            "Start this with benchmarks/run, which makes a namespace that has only loopback."
+        )
+
+
+def adopt_descendants() -> None:
+    """Make orphans this process's children, and signals its exceptions, so that `run` can end them all."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, frame: sys.exit(128 + received))
+
+
+@contextlib.contextmanager
+def scratch_directory() -> Iterator[Path]:
+    """A program's home and temporary directory."""
+    # Always under /tmp: Ray's socket paths inside it have to fit in 107 bytes.
+    with tempfile.TemporaryDirectory(prefix="bench", dir="/tmp") as name:
+        # This stops Ray from asking metadata addresses which cloud it is in.
+        Path(name, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        yield Path(name)
+
+
+def run(command: Sequence[str], scratch: Path, deadline_s: float) -> None:
+    """Run the command to its end, and then kill every descendant of this process."""
+    directories = dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), str(scratch))
+    log = scratch / "output.log"
+    try:
+        with log.open("wb") as output:
+            subprocess.run(
+                command,
+                cwd=CHECKOUT,
+                env=os.environ | _SETTINGS | directories,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                timeout=deadline_s,
+                check=True,
+            )
+    except subprocess.SubprocessError as error:
+        tail = log.read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]
+        raise ProgramFailed(f"{error}\n{tail}") from None
+    finally:
+        _kill_descendants()
+
+
+def _kill_descendants() -> None:
+    # More than one pass, since a process may fork between the listing and its death.
+    for _ in range(5):
+        descendants = psutil.Process().children(recursive=True)
+        if not descendants:
+            return
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=5)
+    raise RuntimeError(f"these processes outlived SIGKILL: {descendants}")

@@ -1,0 +1,35 @@
+"""relit as a user would write it: catch the fault, and call again."""
+
+from __future__ import annotations
+
+import os
+
+import relit
+from benchmarks import workload
+from benchmarks.journal import Sample
+from benchmarks.systems import schedule
+
+
+def main() -> None:
+    journal, ranks = schedule.arguments()
+    cpus = min(1, len(os.sched_getaffinity(0)) / ranks)
+    compute = relit.Compute(cpus=cpus, backend="local").distribute("pytorch", workers=ranks)
+
+    with relit.fn(workload.train).to(compute) as train_ddp:
+
+        def train(sample: Sample, fault: str | None = None) -> str | None:
+            try:
+                train_ddp(sample, fault)
+            except relit.OutOfMemory:
+                return "oom"
+            except relit.WorkerLost:
+                return "sigkill"
+            return None
+
+        schedule.measure_training(journal, train)
+        with relit.fn(workload.nothing).to(compute) as nothing:
+            schedule.measure_empty_call(journal, nothing)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""What every program with warm ranks does, in the same order."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from benchmarks.journal import Sample
+from benchmarks.workload import FAULTS
+
+DEADLINE_S = 120.0
+SECONDS_FOR_A_MEASURE = 1.5
+WARM_UP_CALLS = 100
+
+
+class Train(Protocol):
+    def __call__(self, sample: Sample, fault: str | None = None) -> str | None:
+        """Run the workload on all ranks, and name the fault that ended it, if one did."""
+
+
+def arguments() -> tuple[str, int]:
+    journal, ranks = sys.argv[1:]
+    return journal, int(ranks)
+
+
+def measure_training(journal: str, train: Train) -> None:
+    def expect(sample: Sample, fault: str | None) -> None:
+        if (seen := train(sample, fault)) != fault:
+            raise RuntimeError(f"{sample} should have ended with the fault {fault}, not {seen}")
+
+    expect(Sample(journal, "start"), None)
+    for sample in _samples(journal, "warm_call", at_most=10):
+        sample.begin()
+        expect(sample, None)
+    for fault in FAULTS:
+        for sample in _samples(journal, fault, at_most=10):
+            expect(sample, fault)
+            expect(sample, None)
+
+
+def measure_empty_call(journal: str, call: Callable[[], object]) -> None:
+    for _ in range(WARM_UP_CALLS):
+        call()
+    timings = []
+    for sample in _samples(journal, "empty_call", at_most=300):
+        began = time.perf_counter()
+        call()
+        timings.append((sample, time.perf_counter() - began))
+    for sample, seconds in timings:
+        sample.record(seconds)
+
+
+def _samples(journal: str, measure: str, at_most: int) -> Iterator[Sample]:
+    """As many as fit in the measure's time, and at least one."""
+    stop = time.monotonic() + SECONDS_FOR_A_MEASURE
+    for number in range(at_most):
+        yield Sample(journal, measure, number)
+        if time.monotonic() > stop:
+            return

@@ -1,0 +1,37 @@
+"""A rank under torchrun, which starts all ranks again after each fault."""
+
+from __future__ import annotations
+
+import os
+import traceback
+
+from benchmarks import workload
+from benchmarks.journal import Sample
+from benchmarks.systems import schedule, tuning
+
+
+def main() -> None:
+    journal, _ = schedule.arguments()
+    tuning.import_torch()
+    import torch.distributed as dist
+
+    # Each life completes the step that ends one sample, and then meets the fault that begins the next.
+    # A second init on torchrun's store can stall, so both calls of a life share one group.
+    measures = ["start", *workload.FAULTS]
+    ending, *later = measures[int(os.environ["TORCHELASTIC_RESTART_COUNT"]) :]
+    dist.init_process_group("gloo")
+    dist.init_process_group = dist.destroy_process_group = lambda *args: None
+    workload.train(Sample(journal, ending))
+    if later:
+        workload.train(Sample(journal, later[0]), fault=later[0])
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    # torchrun acts only once a rank has gone, and the interpreter's own shutdown is slow with torch.
+    try:
+        main()
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

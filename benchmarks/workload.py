@@ -1,0 +1,50 @@
+"""The training that every system runs: ordinary DDP on a Linear(1024, 1024), which knows no launcher.
+
+torch is imported inside the function, so that no system's driver has to import it.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+
+from benchmarks.journal import Sample
+
+FEATURES = 1024
+BATCH_SIZE = 32
+FAULTS = ("oom", "sigkill")
+
+# More than any address space, so the allocator refuses it whatever the overcommit policy.
+_IMPOSSIBLE_BYTES = 1 << 60
+
+
+def train(sample: Sample, fault: str | None = None) -> None:
+    """Complete one step and note its time; or, given a fault, meet that in the step after."""
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    try:
+        rank = dist.get_rank()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(FEATURES, FEATURES))
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+        for step in range(2 if fault else 1):
+            batch = torch.randn(BATCH_SIZE, FEATURES)
+            loss = (model(batch) @ batch.T).mean()
+            # Between forward and backward, so that the other ranks block in the gradients' all-reduce.
+            if step == 1 and rank == dist.get_world_size() - 1:
+                sample.begin()
+                if fault == "sigkill":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                torch.empty(_IMPOSSIBLE_BYTES, dtype=torch.uint8)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        if not fault:
+            sample.step_completed(rank)
+    finally:
+        dist.destroy_process_group()
+
+
+def nothing() -> None:
+    """The empty call."""
