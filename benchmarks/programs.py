@@ -26,9 +26,12 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1",
+    # By default Ray runs its workers at a lower priority than the other systems' ranks have.
+    "RAY_worker_niceness": "0",
     # Without these two, Monarch takes about 9 s to notice a dead process.
     "HYPERACTOR_MESH_SUPERVISION_POLL_FREQUENCY": "100ms",
     "HYPERACTOR_MESH_GET_ACTOR_STATE_MAX_IDLE": "1s",
+    "MONARCH_FILE_LOG": "error",
     # Without this, ranks that torchrun has restarted fail to meet.
     "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
 }

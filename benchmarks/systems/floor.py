@@ -54,8 +54,7 @@ def main() -> None:
         return [pipe.recv() for pipe in targets]
 
     [port] = call(pipes[:1], "serve_store")
-    schedule.measure_training(journal, tuning.TunedDriver(port, train_all).train)
-    schedule.measure_empty_call(journal, lambda: call(pipes, "nothing"))
+    schedule.measure(journal, tuning.TunedDriver(port, train_all).train, lambda: call(pipes, "nothing"))
 
 
 if __name__ == "__main__":

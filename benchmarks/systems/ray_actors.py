@@ -45,11 +45,11 @@ def measure(journal: str, ranks: int) -> None:
                 outcomes.append(tuning.DIED)
         return outcomes
 
+    def empty_call() -> None:
+        ray.get([actor.nothing.remote() for actor in actors], timeout=schedule.DEADLINE_S)
+
     port = ray.get(actors[0].serve_store.remote(), timeout=schedule.DEADLINE_S)
-    schedule.measure_training(journal, tuning.TunedDriver(port, train_all).train)
-    schedule.measure_empty_call(
-        journal, lambda: ray.get([actor.nothing.remote() for actor in actors], timeout=schedule.DEADLINE_S)
-    )
+    schedule.measure(journal, tuning.TunedDriver(port, train_all).train, empty_call)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 
 import relit
@@ -26,9 +27,9 @@ def main() -> None:
                 return "sigkill"
             return None
 
-        schedule.measure_training(journal, train)
-        with relit.fn(workload.nothing).to(compute) as nothing:
-            schedule.measure_empty_call(journal, nothing)
+        # Sent to the same gang at its first use, which is a warm-up call after the first step.
+        nothing = functools.cache(lambda: relit.fn(workload.nothing).to(compute))
+        schedule.measure(journal, train, lambda: nothing()())
 
 
 if __name__ == "__main__":

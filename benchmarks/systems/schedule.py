@@ -11,7 +11,7 @@ from benchmarks.journal import Sample
 from benchmarks.workload import FAULTS
 
 DEADLINE_S = 120.0
-SECONDS_FOR_A_MEASURE = 1.5
+SECONDS_FOR_A_MEASURE = 1.0
 WARM_UP_CALLS = 100
 
 
@@ -25,12 +25,13 @@ def arguments() -> tuple[str, int]:
     return journal, int(ranks)
 
 
-def measure_training(journal: str, train: Train) -> None:
+def measure(journal: str, train: Train, empty_call: Callable[[], object]) -> None:
     def expect(sample: Sample, fault: str | None) -> None:
         if (seen := train(sample, fault)) != fault:
             raise RuntimeError(f"{sample} should have ended with the fault {fault}, not {seen}")
 
     expect(Sample(journal, "start"), None)
+    _measure_empty_call(journal, empty_call)
     for sample in _samples(journal, "warm_call", at_most=10):
         sample.begin()
         expect(sample, None)
@@ -40,7 +41,7 @@ def measure_training(journal: str, train: Train) -> None:
             expect(sample, None)
 
 
-def measure_empty_call(journal: str, call: Callable[[], object]) -> None:
+def _measure_empty_call(journal: str, call: Callable[[], object]) -> None:
     for _ in range(WARM_UP_CALLS):
         call()
     timings = []

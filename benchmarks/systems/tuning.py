@@ -6,6 +6,7 @@ The private torch names here are safe because requirements.txt pins torch.
 from __future__ import annotations
 
 import gc
+import socket
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -61,8 +62,10 @@ class TunedRank:
 
     def serve_store(self) -> int:
         """Start the one store that all inits share. Rank 0 does, so the driver never imports torch."""
-        self._open_store(port=0, is_master=True)
-        return self._store.port
+        listener = socket.create_server(("127.0.0.1", 0))  # torch's own would listen on every interface
+        port = listener.getsockname()[1]
+        self._open_store(port, is_master=True, master_listen_fd=listener.detach())
+        return port
 
     def train(self, port: int, attempt: int, sample: Sample, fault: str | None) -> str | None:
         import torch.distributed as dist
@@ -89,12 +92,10 @@ class TunedRank:
     def nothing(self) -> None:
         workload.nothing()
 
-    def _open_store(self, port: int, is_master: bool) -> None:
+    def _open_store(self, port: int, **options: Any) -> None:
         import torch.distributed as dist
 
-        self._store = dist.TCPStore(
-            "127.0.0.1", port, is_master=is_master, timeout=timedelta(seconds=DEADLINE_S)
-        )
+        self._store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=DEADLINE_S), **options)
 
 
 class TunedDriver:
@@ -111,5 +112,7 @@ class TunedDriver:
     def train(self, sample: Sample, fault: str | None = None) -> str | None:
         self._attempt += 1
         outcomes = self._call_all(self._port, self._attempt, sample, fault)
+        if outcomes.count(DIED) > 1:
+            raise RuntimeError(f"ranks that were not killed have been replaced: {outcomes}")
         causes = [outcome for outcome in outcomes if outcome in workload.FAULTS]
         return next(filter(None, [*causes, *outcomes]), None)
