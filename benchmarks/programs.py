@@ -19,13 +19,13 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 _PR_SET_CHILD_SUBREAPER = 36
 _LOG_TAIL_CHARACTERS = 4000
 
-# Every system gets all of these.
+# Every system gets all of these. RAY_ENABLE_ZERO_COPY_TORCH_TENSORS=1 belongs only in a program that passes
+# tensors: it makes Ray's driver import torch, which adds seconds to its start.
 _SETTINGS = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1",
     # By default Ray runs its workers at a lower priority than the other systems' ranks have.
     "RAY_worker_niceness": "0",
     # Without these two, Monarch takes about 9 s to notice a dead process.
