@@ -107,10 +107,11 @@ def device_advice(sizes: Sizes, text: str) -> str:
         return _GENERAL[Kind.DEVICE_OOM]
     own = allocated + cached
     elsewhere = capacity - free - own
-    # A process's own CUDA context and NCCL buffers are outside the allocator too, so a little proves nothing.
     listed = process_sizes(text)
     alone = len(listed) == 1 and listed[0] >= max(own, 0.9 * (capacity - free))
-    if elsewhere > max(capacity / 4, 2 << 30) and requested <= free + elsewhere:
+    # A process's own CUDA context and NCCL buffers are outside the allocator too, so a little proves nothing.
+    suspicious = capacity / 10 if len(listed) > 1 else max(capacity / 4, 2 << 30)
+    if elsewhere > suspicious and requested <= free + elsewhere:
         if alone:
             return (
                 f"This process holds {format_bytes(elsewhere)} of the GPU outside PyTorch's allocator. Look "

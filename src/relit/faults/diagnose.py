@@ -17,10 +17,9 @@ from relit.faults.findings import Finding, all_phrases, findings, heaviest_unlis
 from relit.faults.lazy import regex
 from relit.faults.logfile import BLOCK_CHARS, BinaryFile, blocks, read_text
 from relit.faults.logtext import Page, lines, plain
-from relit.faults.patterns import Weight
 from relit.faults.sizes import read_sizes
 
-__all__ = ["advice_for", "diagnose", "diagnose_stream", "poisons_process"]
+__all__ = ["advice_for", "diagnose", "diagnose_stream", "poisons_process", "prepare"]
 
 _MARGIN_CHARS = 2000
 _SHORT_CHARS = 4000
@@ -52,6 +51,16 @@ def poisons_process(text: str) -> bool:
     """Whether the process that gave this error cannot be used again."""
     phrases = [(pattern, phrase) for pattern, phrase in all_phrases() if pattern.poisons]
     return any(matches(Page(lines(plain(text))), phrases))
+
+
+def prepare() -> None:
+    """Compiles what the first `diagnose` would, so that processes forked later need not do it in a fault."""
+    for sample in (
+        "[rank0]: OutOfMemoryError: CUDA out of memory. Tried to allocate 1 GiB",
+        "MemoryError: ",
+        "RuntimeError: gloo: Connection closed by peer",
+    ):
+        diagnose(sample)
 
 
 def _diagnose(pieces: Iterable[str]) -> Fault:
@@ -106,7 +115,7 @@ class _Verdict:
         self._size_tries = _SIZE_TRIES if pattern.kind in OUT_OF_MEMORY else 0
         if self._size_tries:
             self._add_sizes(page, finding)
-        if self._size_tries and earlier.kind is pattern.kind and finding.weight >= Weight.SYMPTOM:
+        if self._size_tries and earlier.kind is pattern.kind:
             self.fault = dataclasses.replace(
                 self.fault, requested_bytes=earlier.requested_bytes, capacity_bytes=earlier.capacity_bytes
             )
@@ -123,17 +132,10 @@ class _Verdict:
         if sizes.requested is None and sizes.capacity is None:
             return
         self._size_tries = 0
-        fault = dataclasses.replace(
-            self.fault, requested_bytes=sizes.requested, capacity_bytes=sizes.capacity
+        advice = device_advice(sizes, text) if self.fault.kind is Kind.DEVICE_OOM else self.fault.advice
+        self.fault = dataclasses.replace(
+            self.fault, requested_bytes=sizes.requested, capacity_bytes=sizes.capacity, advice=advice
         )
-        if fault.kind is Kind.DEVICE_OOM:
-            message = (
-                page.message(finding.offset) if fault.message is None or " " not in fault.message else None
-            )
-            terse = fault.message is not None and "terminate called" in fault.message
-            message = page.message(finding.offset) if terse else message or fault.message
-            fault = dataclasses.replace(fault, message=message, advice=device_advice(sizes, text))
-        self.fault = fault
 
 
 def _launcher_origin(page: Page, offset: int, host: str | None) -> tuple[int | None, str | None]:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from relit.faults.fault import Kind
+from relit.faults.fault import OUT_OF_MEMORY, Kind
 from relit.faults.lazy import regex
 from relit.faults.logtext import Page
 from relit.faults.patterns import (
@@ -59,7 +59,7 @@ def possible_phrases(text: str) -> list[Phrase]:
 
 def heaviest_unlisted(text: str) -> int:
     """The most that anything in the text could weigh, the table's phrases aside."""
-    if "Error" in text or "Exception" in text:
+    if "Error" in text or "Exception" in text or 'File "' in text:
         return Weight.EXCEPTION
     if "illed" in text or "Aborted" in text:
         return Weight.KILL
@@ -97,15 +97,17 @@ def _weigh(page: Page, pattern: Pattern, at: int, end: int) -> Weight | None:
         return None
     index = page.line_at(at)
     head = page.lines[page.statement(at).start]
-    if head.text.startswith('File "'):
-        return None
+    if head.text.startswith('File "') and ": " not in context:
+        return None  # The name of a file or a function.
     if pattern.prose:
         if head.exception in PROSE_EXCEPTIONS and not _is_own_line(page, index):
             return None
         if regex(HEDGE).search(page.lower[max(page.starts[index], at - 90) : at]):
             return None
-    if pattern.weight > Weight.EXCEPTION and not head.exception and any(w in context for w in SURVIVED):
-        return Weight.ABORT
+    if pattern.kind in OUT_OF_MEMORY and not head.exception:
+        message = page.message(at).lower()
+        if any(words in message for words in SURVIVED):
+            return Weight.ABORT
     return pattern.weight
 
 

@@ -24,27 +24,30 @@ _PREFIX = r"""(?x)[ ]?(?:
   | \((?:[\w.-]{1,60},?\ ){0,2}(?:rank=(?P<task>\d{1,6}),\ )?pid=\d{1,8}(?:,\ ip=(?P<ip>[\d.]{7,15}))?\)
   | (?:\d{4}[-/]\d\d[-/]\d\d[T ]|[A-Z][a-z]{2}\ [ \d]?\d\ )?\d\d:\d\d:\d\d(?:[.,]\d{1,9})?
     (?:Z|[+-]\d\d:?\d\d)?(?:\ std(?:out|err)\ [FP]|:|\ [|-](?=\ ))?
-  | \ {0,4}(?P<label>\d{1,5}):(?=\ |$)
+  | (?<!\]:)\ {0,4}(?P<label>\d{1,5}):(?=\ |$)
   | (?P<node>[a-z][a-z.-]{0,40}\d[a-z\d.-]{0,40}|\d{1,3}(?:\.\d{1,3}){3})(?::(?=\ |$)|\ kernel:|\ {1,20}\|)
-  | (?:\{.{0,300}?"(?:log|message|msg|text|textPayload)":\ ?|(?<![^\n]))"(?=[^,}])
+  | (?:\{"(?:log|message|msg|text|textPayload)":\ ?|^)"(?=[^,}])
 )"""
-_JSON_TAIL = r'"(?:, ?"[\w@.-]{1,40}": ?|\}$|$(?<![^\n]"))'
+_JSON_TAIL = r'", ?"(?:stream|time|timestamp|level)": ?"[^{}]{0,200}\}$|"\}$'
+_PROGRESS_BAR_END = r"(it/s|s/it)[^\]\n]{0,200}\](?=[^\n])"
 _RICH_SOURCE_COLUMN = r" [\w.-]{1,60}\.py:\d{1,6}$"
 _EXCEPTION = (
     r"(?<![\w.])(?:\w{1,40}(?:\.|::)){0,8}_?(?=[A-Z])(\w{0,60}(?:Error|Exception|Interrupt))"
     r"(?:\(\w{1,60}\))?(?=:(?!:)|$)"
 )
+_ANY_EXCEPTION = r"(?:\w{1,40}\.){0,8}_?([A-Z][a-z]\w{0,60}[A-Z]\w{0,60})(?::|$)"
 _OPENING = (
     r"Traceback \(|File \"|terminate called|Fatal Python|During handling|The above exception|srun:|slurmstepd"
     r"|\[?(?:[IWEF]\d{3,4} |[IWEF] \w{1,30}[/.]|(?:INFO|WARN|WARNING|ERROR|DEBUG|CRITICAL|FATAL)\b)"
     r"|\S{1,200} (?:\[\d{1,3}\] (?:\S{1,80} )?NCCL |\w{0,40}Warning: )"
     r"|(?:\w{0,40}Warning|NVRM|Hint|Note|Tip): "
+    r"|Segmentation fault|Bus error|Illegal instruction|Killed$|Aborted|libgomp: |=>> |.{0,60}?\d%\|"
 )
 _CODE = (
     r"(?:raise|except|assert|return) [\w.(]{1,80}(?:[(:,]| as )|(?:el)?if .{1,200}:$"
-    r"|print\(|(?:-+> )?\d{1,5} {3}"
-    r"|(?:❱|-+>) ?\d{1,5} |\d{1,5} │"
+    r"|print\(|(?:❱|-{1,9}>) ?\d"
 )
+_NUMBERED_CODE = r"\d{1,5} (?:  |│)"
 _RANK = r"(?i)\brank(?<!local.rank)[ :=]{0,3}(\d{1,6})\b"
 _HOST = r"\*\*\* \w+ \S{1,40} ON (\S{1,64})|srun: error: ([\w.-]{1,64}): task|^([\w.-]{1,64}):\d+:\d+ \[\d"
 _BORDER = " │┃║╭╮╰╯─━"
@@ -90,26 +93,42 @@ def lines(text: str, *, continues: bool = False) -> list[Line]:
     """The lines of plain text, without their prefixes and without the source code that tracebacks quote."""
     found: list[Line] = []
     after_frame = after_gap = False
+    if "it/s" in text or "s/it" in text:
+        # A progress bar has no line end, so an error lands behind it.
+        text = regex(_PROGRESS_BAR_END).sub("\\g<0>\n", text)
     for raw in text.split("\n"):
         body, rank, host = _without_prefix(raw)
-        indented = body.startswith(("   ", "\t"))
-        body = body.strip().strip(_BORDER)
-        if '"' in body and (tail := regex(_JSON_TAIL).search(body)) and (tail.start() == 0 or raw[0] == "{"):
-            body = body[: tail.start()]
-        if body[-1:].isdigit() and ".py:" in body[-12:]:
-            body = body[:-80] + regex(_RICH_SOURCE_COLUMN).sub("", body[-80:])
+        indented = body.startswith(("   ", "\t", "│"))
+        body = _without_margins(body)
         if not body:
             continue
         exception = _exception(body)
-        if regex(_CODE).match(body) or (after_frame and indented and not body.startswith("File ")):
+        quoted = indented and (after_frame or regex(_NUMBERED_CODE).match(body))
+        if (quoted and not body.startswith("File ")) or regex(_CODE).match(body):
             after_frame, after_gap = False, True
             if exception is None or not regex(_EXCEPTION).match(body):
                 continue
+        if exception is None and (after_frame or after_gap) and not indented:
+            # What ends a traceback is an exception, whatever its name.
+            match = regex(_ANY_EXCEPTION).match(body)
+            exception = match[1] if match and not match[1].endswith("Warning") else None
         opens = bool(after_gap or after_frame or exception or regex(_OPENING).match(body))
         opens = opens or (rank not in (None, found[-1].rank) if found else not continues)
         after_frame, after_gap = body.startswith('File "'), False
         found.append(Line(" ".join(body.split()), rank, host, opens, exception))
     return found
+
+
+def _without_margins(line: str) -> str:
+    """Drops rich's box and its column of source files, and the end of a JSON record."""
+    line = line.strip().strip(_BORDER)
+    if line.endswith("}"):
+        return regex(_JSON_TAIL).sub("", line)
+    if line.endswith('"') and line.count('"') % 2:
+        return line[:-1]
+    if line[-1:].isdigit() and ".py:" in line[-12:]:
+        return line[:-80] + regex(_RICH_SOURCE_COLUMN).sub("", line[-80:])
+    return line
 
 
 def _exception(body: str) -> str | None:
@@ -176,9 +195,8 @@ class Page:
         if offset - start > MESSAGE_CHARS // 2:
             start = offset
         text = self.text[start : min(end, start + MESSAGE_CHARS)]
-        # A progress bar has no line end, so the error lands behind it.
-        text = regex(r"^.{0,400}?(?:it/s|s/it)[^\]]{0,200}\] ?(?=\S)|^(?:what\(\): ?)+").sub("", text)
-        return "".join(filter(str.isprintable, text)).rstrip(": ")
+        text = regex(r"^(?:what\(\): ?)+").sub("", text)
+        return (text if text.isprintable() else "".join(filter(str.isprintable, text))).rstrip(": ")
 
     def first_line(self, index: int) -> int:
         """The line that opened the message which was wrapped into this one, or else this one."""
@@ -192,7 +210,12 @@ class Page:
     def wraps(self, index: int) -> bool:
         """Whether the next line's first word would not have fitted on this one."""
         line, following = self.lines[index].text, self.lines[index + 1].text
-        filled = len(line) + 1 + len(following.partition(" ")[0])
+        if self.lines[index].rank != self.lines[index + 1].rank:
+            return False
+        word = following.partition(" ")[0]
+        if word.endswith(":") and word[:-1].isidentifier() and not following.startswith("error: "):
+            return False
+        filled = len(line) + 1 + len(word)
         return len(line) <= 200 and filled > max(len(following), 50)
 
     def origin(self, offset: int) -> tuple[int | None, str | None]:

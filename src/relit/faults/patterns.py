@@ -24,7 +24,7 @@ class Weight(enum.IntEnum):
     KILL = 6  # Launchers also kill the peers of a rank that raised.
     EXCEPTION = 7  # One that no row knows.
     SIGNAL = 8
-    SYMPTOM = 9  # A cause, unless a plainer one shows too.
+    LIKELY = 9  # The cause, unless a plainer one shows too.
     CAUSE = 10
     HARDWARE = 11  # Broken hardware can give any of the others.
 
@@ -51,8 +51,8 @@ _TRANSPORT = (
     "gloo|nccl|c10d|tcpstore|pair.cc|distnetworkerror|diststoreerror|distbackenderror|rendezvous|tensorpipe"
     "|socket.cpp|btl_tcp|horovod"
 )
-_SHM = "/dev/shm|/torch_|shared memory|shared_memory|/psm_|(shm)"
-_GPU_ERROR = "cuda|hip|nccl|cupy|triton"
+_SHM = "/dev/shm|/torch_|shared memory|shared_memory|/psm_|(shm)|nccl-shm"
+_HARMLESS = "not a failure|performance gains"
 _XID = r" (?:\(pci:[\da-f:.]{1,20}\): |\([\da-f:.]{1,20}\): |error |code )?(?:%s)\b"
 _STATUS = r"[ :=\"']{0,4}\(?(?:%s)\b"
 _EXITED = "exitcode|exit code|exit status|return code|returncode|exited with code|exited with status"
@@ -63,15 +63,18 @@ PATTERNS = (
             "uncorrectable ecc error|uncorrectable nvlink error|cudaerroreccuncorrectable"
             "|cudaerrornvlinkuncorrectable|cuda_error_ecc_uncorrectable|cuda_error_nvlink_uncorrectable"
             "|hiperroreccnotcorrectable|fallen off the bus|gpu is lost|gpu_is_lost|nvmlerror_gpuislost"
-            "|gpu requires reset|double bit ecc error|uncorrectable double bit error|uncontained ecc error"
-            "|over nvlink or a hardware error|uncorrectable hardware error|rminitadapter failed"
-            "|unable to determine the device handle for gpu|hbm multi-bit ecc",
-            unless="detected: 0|errors: 0", then=r"(?!s? ?(?:count)? ?[:=] ?0\b)", prose=True, poisons=True),
+            "|gpu requires reset|nv_err_reset_required|double bit ecc error|uncorrectable double bit error"
+            "|uncontained ecc error|over nvlink or a hardware error|cudaerrorcontained|rminitadapter failed"
+            "|unable to determine the device handle for gpu|hbm multi-bit ecc|gpu recovery action changed",
+            then=r"(?! ?(?:count)? ?[:=] ?0\b)", prose=True, poisons=True),
+    Pattern(Kind.HARDWARE, Weight.HARDWARE, "uncorrectable hardware error|uncorrectable hardware errors",
+            unless=" 0 uncorrectable"),
     # The other Xids (13, 31, 43, 45...) are the program's own faults.
     Pattern(Kind.HARDWARE, Weight.HARDWARE, "xid", poisons=True,
-            then=_XID % "48|62|64|74|79|92|94|95|119|120|140|143|149"),
+            then=_XID % "48|6[1-4]|74|79|9[245]|119|12[03]|14[03]|(?:14[4-9]|150)(?!, \\w+ nonfatal)"),
     Pattern(Kind.HARDWARE, Weight.HARDWARE, "sxid", near=" fatal", unless="non-fatal"),
-    Pattern(Kind.HARDWARE, Weight.HARDWARE, "cuda error|cuda failure", then=_STATUS % "214|220", poisons=True),
+    Pattern(Kind.HARDWARE, Weight.HARDWARE, "cuda error|cuda failure|cuda runtime error",
+            then=_STATUS % "214|220", poisons=True),
 
     Pattern(Kind.SHARED_MEMORY, Weight.CAUSE,
             "insufficient shared memory|out of shared memory|unable to allocate shared memory"
@@ -85,107 +88,126 @@ PATTERNS = (
             "killed by signal: bus error|couldn't open shared file mapping"),
 
     Pattern(Kind.HOST_OOM, Weight.CAUSE,
-            "defaultcpuallocator: can't allocate memory|defaultcpuallocator: not enough memory"
+            "defaultcpuallocator: can't allocate memory|not enough memory: you tried to allocate"
             "|ray.exceptions.outofmemoryerror|rayoutofmemoryerror|node running low on memory"
-            "|killed due to memory pressure|java.lang.outofmemoryerror|arraymemoryerror|arrowmemoryerror"
-            "|invoked oom-killer|out of memory: killed process|out of memory: kill process"
-            "|oom-kill:constraint|memory cgroup out of memory|oom_reaper: reaped|oom-kill event"
-            "|oom_kill event|oom_kill events|exceeded job memory limit|exceeded step memory limit"
-            "|term_memlimit|job killed: mem|job killed: vmem|job killed: pvmem|low on resource: memory"
-            "|system oom encountered|paging file is too small|cuda_host_bfc|gpu_host_bfc ran out"
-            "|failed to cuda host alloc|killed by the oom killer|result 'oom-kill'|out of system memory"
-            "|ur_result_error_out_of_host_memory"
-            "|oom when allocating tensor", unless="device:gpu|device:tpu|not a failure"),
+            "|killed due to memory pressure|killed due to memory usage|java.lang.outofmemoryerror"
+            "|arraymemoryerror|arrowmemoryerror|(-4:insufficient memory)|invoked oom-killer"
+            "|out of memory: killed process|out of memory: kill process|oom-kill:constraint"
+            "|memory cgroup out of memory|oom_reaper: reaped|oom-kill event|oom-kill events|oom_kill event"
+            "|oom_kill events|exceeded job memory limit|exceeded step memory limit|term_memlimit"
+            "|job killed: mem|job killed: vmem|job killed: pvmem|gone over memory limit"
+            "|gone over cgroup memory limit|% memory budget. restarting|low on resource: memory"
+            "|system oom encountered|paging file is too small|failed to cuda host alloc"
+            "|killed by the oom killer|result 'oom-kill'|out_of_host_memory|host_allocation_failed"
+            "|use an instance type with more memory"),
+    Pattern(Kind.HOST_OOM, Weight.CAUSE, "oom when allocating tensor|ran out of memory trying",
+            near="allocator cpu|allocator mklcpu|allocator (cpu|allocator (mklcpu|host_bfc",
+            unless=_HARMLESS),
     Pattern(Kind.HOST_OOM, Weight.CAUSE, "oomkilled|oom killed|oom-killed|oomkilling", prose=True,
             then=r"(?![\"']?[:=] ?false)"),
-    Pattern(Kind.HOST_OOM, Weight.CAUSE, "out of memory", near="srun: error|slurmstepd"),
+    Pattern(Kind.HOST_OOM, Weight.CAUSE, ": out of memory", near=": task |: tasks ", unless="cuda"),
     Pattern(Kind.HOST_OOM, Weight.CAUSE, "out_of_memory|out_of_me+", unless="_out_of_mem|out_of_memory_",
             near="state|batch|exitcode|0:125|slurm"),
-    Pattern(Kind.HOST_OOM, Weight.CAUSE, "exceeded memory limit", near="being killed|slurm"),
+    Pattern(Kind.HOST_OOM, Weight.CAUSE, "exceeded memory limit|exceeded virtual memory limit",
+            near="being killed|slurm"),
     Pattern(Kind.HOST_OOM, Weight.CAUSE, "exceeds job hard limit|exceeds job master hard limit",
             near="h_vmem|h_rss|m_mem_free"),
-    Pattern(Kind.HOST_OOM, Weight.CAUSE, "could not create a primitive", then="(?! descriptor)", poisons=True),
+    Pattern(Kind.HOST_OOM, Weight.CAUSE, "could not create a primitive", then="(?! desc)", poisons=True),
 
     Pattern(Kind.DEVICE_OOM, Weight.CAUSE,
             "cuda out of memory|hip out of memory|xpu out of memory|npu out of memory|mlu out of memory"
-            "|musa out of memory|mps backend out of memory", prose=True),
+            "|musa out of memory|mps backend out of memory",
+            prose=True),
     Pattern(Kind.DEVICE_OOM, Weight.CAUSE,
-            "outofmemoryerror|cudaoutofmemoryerror|cudaerrormemoryallocation|cuda_error_out_of_memory"
-            "|hiperroroutofmemory|hiperrormemoryallocation|cublas_status_alloc_failed"
-            "|cudnn_status_alloc_failed|hipblas_status_alloc_failed|cusparse_status_alloc_failed"
-            "|cusolver_status_alloc_failed|curand_status_allocation_failed|cufft_alloc_failed"
-            "|rocblas_status_memory_error|miopenstatusallocfailed|device_allocation_failed"
-            "|out_of_device_memory|outofdevicememory|cl_mem_object_allocation_failure|failed to cuda calloc"
-            "|failed to cuda malloc|oom when allocating tensor|ran out of memory in memory space hbm"
+            "out of memory. tried to allocate|out of memory (mps allocated|out of memory error on gpu"
+            "|cudaerrormemoryallocation|cuda_error_out_of_memory|hiperroroutofmemory"
+            "|hiperrormemoryallocation|cublas_status_alloc_failed|cudnn_status_alloc_failed"
+            "|hipblas_status_alloc_failed|cusparse_status_alloc_failed|cusolver_status_alloc_failed"
+            "|curand_status_allocation_failed|cufft_alloc_failed|rocblas_status_memory_error"
+            "|miopenstatusallocfailed|hsa_status_error_out_of_resources|device_allocation_failed"
+            "|out_of_device_memory|outofdevicememory|erroroutofdevicememory"
+            "|cl_mem_object_allocation_failure|failed to cuda calloc|failed to cuda malloc"
+            "|oom when allocating tensor|dst tensor is not initialized|out of memory in memory space hbm"
             "|error allocating device buffer|would exceed allowed memory"
             "|kiogpucommandbuffercallbackerroroutofmemory|no available memory for the cache blocks"
-            "|not enough gpu video memory|rmm::out_of_memory",
-            prose=False),
+            "|not enough gpu video memory|dml allocator out of memory|rmm::out_of_memory"
+            "|maximum pool size exceeded|pt_devmem allocation failed|nv_err_no_memory"),
     Pattern(Kind.DEVICE_OOM, Weight.CAUSE,
             "cuda error: out of memory|hip error: out of memory|[cuda]: out of memory|'out of memory'"
-            "|cuda runtime error: out of memory|(2) : out of memory|cudamalloc failed: out of memory",
+            "|(2) : out of memory|failed: out of memory|out of memory allocating",
             near=_DEVICE),
     Pattern(Kind.DEVICE_OOM, Weight.CAUSE, "resource_exhausted|resource exhausted|resourceexhaustederror",
-            near="out of memory|to allocate|to reserve|oom |hbm", unless="host memory"),
-    Pattern(Kind.DEVICE_OOM, Weight.SYMPTOM, "out of memory|out_of_memory", near=_DEVICE, prose=True,
-            unless="not a failure|host memory|cpu memory|allocator (cpu|allocator (mklcpu|if less memory"),
-    Pattern(Kind.DEVICE_OOM, Weight.SYMPTOM,
-            "runtimeerror: invalid buffer size|no executable batch size found"),
+            near="out of memory|to allocate|to reserve|oom |hbm", unless="host memory|quota"),
+    Pattern(Kind.DEVICE_OOM, Weight.LIKELY, "out of memory|out_of_memory", near=_DEVICE, prose=True,
+            unless=_HARMLESS + "|host memory|cpu memory"),
+    Pattern(Kind.DEVICE_OOM, Weight.LIKELY, "outofmemoryerror|cudaoutofmemoryerror",
+            unless="has no attribute|cannot import|is not defined"),
+    Pattern(Kind.DEVICE_OOM, Weight.LIKELY,
+            "runtimeerror: invalid buffer size|no executable batch size found"
+            "|failed to allocate memory for requested buffer"),
 
-    Pattern(Kind.HOST_OOM, Weight.CAUSE, "memoryerror",
-            then=r":|$| [^a-z]|\(\)| (?:during|the above|traceback)",
-            unless="cuda|rmm"),
-    Pattern(Kind.HOST_OOM, Weight.CAUSE, "std::bad_alloc|st9bad_alloc|error: bad allocation",
-            unless="cuda|rmm"),
-    Pattern(Kind.HOST_OOM, Weight.SYMPTOM,
-            "cannot allocate memory|can't allocate memory|memory allocation still failed|[errno 12]",
-            unless="static tls|ibv_|nccl warn|cuda", prose=True),
-    Pattern(Kind.HOST_OOM, Weight.SYMPTOM, "memory allocation of", then=r" \d+ bytes failed"),
-    Pattern(Kind.HOST_OOM, Weight.SYMPTOM,
+    Pattern(Kind.HOST_OOM, Weight.LIKELY, "memoryerror", then=r":|$|\)|\(\)| [^a-z]| traceback"),
+    Pattern(Kind.HOST_OOM, Weight.LIKELY, "std::bad_alloc|st9bad_alloc|error: bad allocation"),
+    Pattern(Kind.HOST_OOM, Weight.LIKELY,
+            "cannot allocate memory|can't allocate memory|[errno 12]|out of system memory|out of host memory",
+            unless="static tls|ibv_", prose=True),
+    Pattern(Kind.HOST_OOM, Weight.LIKELY, "memory allocation of", then=r" \d+ bytes failed"),
+    Pattern(Kind.HOST_OOM, Weight.LIKELY,
             "libgomp: out of memory|llvm error: out of memory|c error: out of memory"
-            "|fatal error: out of memory"
-            "|runtime: out of memory|failed to map segment from shared object"),
-    Pattern(Kind.HOST_OOM, Weight.SYMPTOM, "libgomp: thread creation failed", advice=advice.NO_THREAD),
+            "|fatal error: out of memory|runtime: out of memory|c10 out of memory"
+            "|memory allocation still failed|failed to map segment from shared object"),
+    Pattern(Kind.HOST_OOM, Weight.LIKELY, "libgomp: thread creation failed", advice=advice.NO_THREAD),
 
     Pattern(Kind.GPU_PLACEMENT, Weight.CAUSE,
             "busy or unavailable|invalid device ordinal|duplicate gpu detected|cudaerrordevicesunavailable"
             "|cudaerrorinvaliddevice|cuda_error_invalid_device|cuda_error_device_unavailable"
-            "|hiperrorinvaliddevice|no cuda gpus are available|no hip gpus are available"
+            "|hiperrorinvaliddevice|no cuda gpus are available|no hip gpus are available|no gpus found!"
             "|no cuda-capable device is detected|exclusive-thread device already in use|invalid device id"
-            "|device >= 0 && device < num_gpus|but torch.cuda.device_count() is",
-            near="cuda|hip|gpu|ordinal|assertionerror", unless="cuinit"),
+            "|device >= 0 && device < num_gpus|but torch.cuda.device_count() is|but your machine only has",
+            near="cuda|hip|gpu|ordinal|assertionerror", unless="cuinit|warning: "),
 
-    Pattern(Kind.TIME_LIMIT, Weight.CAUSE,
-            "due to time limit|job killed: walltime|term_runlimit|term_cpulimit|exceeded its time limit"
-            "|exceeded hard wallclock time|qmaster enforced h_rt|active longer than specified deadline"
-            "|active on the node longer than the specified deadline|maxruntimeexceeded"
-            "|job attempt duration exceeded timeout|reason: deadlineexceeded|job killed: cput"),
-    Pattern(Kind.TIME_LIMIT, Weight.CAUSE, "timeout",
-            near="state: timeout|state=timeout|failed, timeout|, timeout, exitcode"),
-    Pattern(Kind.PREEMPTED, Weight.CAUSE,
-            "due to preemption|term_preempt|imminent node shutdown|preemptionbyscheduler|terminationbykubelet"
-            "|evictionbyevictionapi|deletionbytaintmanager|compute.instances.preempted|instance was preempted"
-            "|spotinterruption|spotinterrupted|spot interruption|spot instance interruption|spot itn"
-            "|spotinstancetermination|instance-terminated-no-capacity|spot task was interrupted"
-            "|reason: evicted|reason: preempted|evicted pod|pod was evicted|preempted by|was preempted"
-            "|has been preempted|state: preempted|state=preempted|preempted to accommodate"
-            "|preempted in order to admit|the node was low on resource|due to job requeue"
-            "|\"eventtype\": \"preempt\"|\"eventtype\":\"preempt\"",
-            unless="sequence group|kv cache|resource: memory", prose=True),
-    Pattern(Kind.CRASH, Weight.SYMPTOM, "due to node failure", advice=advice.advice_for(Kind.HARDWARE)),
+    # A job that hangs after an error also meets its time limit, so these give way to an earlier fault.
+    Pattern(Kind.TIME_LIMIT, Weight.LIKELY,
+            "due to time limit|job killed: walltime|job killed: cput|term_runlimit|term_cpulimit"
+            "|exceeded its time limit|exceeded hard wallclock time|exceeded wallclock limit"
+            "|due to wall clock limit|qmaster enforced h_rt|longer than specified deadline"
+            "|longer than the specified deadline|reason: deadlineexceeded|maxruntimeexceeded"
+            "|job attempt duration exceeded timeout|timed-out and not checkpointable"
+            "|timed-out too many times|resource allocation expired|exceeded allowed execute duration"
+            "|exceeded allowed job duration|time limit exhausted for job"),
+    Pattern(Kind.TIME_LIMIT, Weight.LIKELY,
+            "state: timeout|state=timeout|, timeout, exitcode|timeout 0:0|timeout 0:15"),
+    Pattern(Kind.PREEMPTED, Weight.LIKELY,
+            "due to preemption|term_preempt|imminent node shutdown|node is shutting down"
+            "|preemptionbyscheduler|preemptionbykubescheduler|terminationbykubelet|evictionbyevictionapi"
+            "|deletionbytaintmanager|compute.instances.preempted|spotinterruption|spotinterrupted"
+            "|spot interruption|spot instance interruption|spot itn|spotinstancetermination"
+            "|instance-terminated-no-capacity|instance-terminated-by-price|spot task was interrupted"
+            "|host ec2 (instance|reason: evicted|reason: preempted|reason: preempting|status: evicted"
+            "|evicted pod|pod was evicted|job was evicted|marking for deletion pod|preempted by"
+            "|was preempted|is preempted|been preempted|got preempted|state: preempted|state=preempted"
+            "|preempted to accommodate|preempted in order to admit|preemptionerror"
+            "|autoscaler_drain_preempted|the node was low on resource|due to job requeue",
+            unless="sequence group|kv cache|resource: memory|cancelling deletion", prose=True),
+    Pattern(Kind.PREEMPTED, Weight.LIKELY, "eventtype|reason",
+            then=r"\": ?\"(?:preempt|preempted|evicted)\"", unless="resource: memory"),
+    Pattern(Kind.PREEMPTED, Weight.LIKELY, '{"action"', then=r': ?"(?:terminate|hibernate)\b'),
+    Pattern(Kind.CRASH, Weight.LIKELY, "due to node failure", advice=advice.advice_for(Kind.HARDWARE)),
 
     Pattern(Kind.COLLECTIVE_MISMATCH, Weight.CAUSE,
             "expected to have finished reduction|expected to mark a variable ready only once",
             advice=advice.UNUSED_PARAMETERS),
     Pattern(Kind.COLLECTIVE_MISMATCH, Weight.CAUSE,
             "op.preamble.length <= op.nbytes|opts.elements > 0|mismatch between collectives"
-            "|appears not to match sizes|appears not to match strides|ddp expects same model across all ranks"
-            "|collective mismatch|mismatch in collective|forward order differs across ranks"
-            "|detected a disagreement on|disagreement between rank0|mismatched allreduce|mismatched allgather"
-            "|mismatched broadcast|mpi_err_truncate|received data size doesn't match expected size"),
+            "|appears not to match sizes|appears not to match strides"
+            "|ddp expects same model across all ranks|collective mismatch|mismatch in collective"
+            "|forward order differs across ranks|detected a disagreement on|disagreement between rank0"
+            "|mismatched allreduce|mismatched allgather|mismatched broadcast"
+            "|mismatched data types: one rank|all shapes across devices must be valid|mpi_err_truncate"
+            "|received data size doesn't match expected size"),
     Pattern(Kind.COLLECTIVE_MISMATCH, Weight.CAUSE, "message truncated", near="nccl|mpi"),
 
-    Pattern(Kind.OTHER, Weight.SYMPTOM,
+    Pattern(Kind.OTHER, Weight.LIKELY,
             "device-side assert triggered|an illegal memory access was encountered|misaligned address"
             "|an illegal instruction was encountered|unspecified launch failure|hardware stack error"
             "|invalid program counter|operation not supported on global/shared address space"
@@ -194,9 +216,12 @@ PATTERNS = (
             "|cudaerrorillegalinstruction|cudaerrorinvalidpc|cudaerrorhardwarestackerror"
             "|cudaerrorinvalidaddressspace|cuda_error_illegal_address|cuda_error_launch_failed"
             "|cuda_error_assert|cuda_error_misaligned_address|cuda_error_illegal_instruction"
-            "|cuda_error_launch_timeout|hiperrorillegaladdress|memory access fault by gpu",
-            near=_GPU_ERROR + "|gpu", poisons=True, advice=advice.STICKY),
-    Pattern(Kind.OTHER, Weight.SYMPTOM, "cuda error|cuda failure|cuda runtime error|cuda error code",
+            "|cuda_error_launch_timeout|cuda_error_hardware_stack_error|cuda_error_invalid_pc"
+            "|tensor memory not completely deallocated|cudaerrortensormemoryleak"
+            "|cudaerrormpsclientterminated|cudaerrorexternaldevice|hiperrorillegaladdress"
+            "|memory access fault by gpu",
+            near=_DEVICE, poisons=True, advice=advice.STICKY),
+    Pattern(Kind.OTHER, Weight.LIKELY, "cuda error|cuda failure|cuda runtime error|cuda error code",
             then=_STATUS % "226|700|702|709|710|71[4-9]|721|810|911", poisons=True, advice=advice.STICKY),
     Pattern(Kind.OTHER, Weight.EXCEPTION, "no space left on device|disk quota exceeded",
             advice=advice.DISK_FULL),
@@ -207,7 +232,8 @@ PATTERNS = (
             "segmentation fault|segfault at|sigsegv|sigill|sigfpe|illegal instruction"
             "|floating point exception|windows fatal exception|double free or corruption|free(): invalid"
             "|malloc(): corrupted"
-            "|corrupted size vs. prev_size|stack smashing detected|0xc0000005", prose=True),
+            "|corrupted size vs. prev_size|stack smashing detected|0xc0000005",
+            unless="potential root causes|other unexpected errors", prose=True),
     Pattern(Kind.CRASH, Weight.SIGNAL, _EXITED, then=_STATUS % "-7|135", advice=advice.BUS_ERROR),
     Pattern(Kind.CRASH, Weight.SIGNAL, _EXITED, then=_STATUS % "-11|-4|-8|139|132|3221225477|-1073741819"),
     Pattern(Kind.CRASH, Weight.KILL,
@@ -223,10 +249,12 @@ PATTERNS = (
             "|failed to pass monitoredbarrier|timed out initializing process group|rendezvoustimeouterror"
             "|runtimeerror: socket timeout|error: wait timeout|wait timeout after|waiting for clients"
             "|client socket has timed out|milliseconds before timing out|collective timeout"
-            "|waiting for remainder of ranks|barrier timed out|ms for recv operation|ms for send operation",
+            "|waiting for remainder of ranks|barrier timed out|barrier timeout after"
+            "|timeout waiting for key|ms for recv operation|ms for send operation",
             near="timeout|timed out|timing out|monitoredbarrier|remainder of ranks", prose=True),
     Pattern(Kind.COLLECTIVE_TIMEOUT, Weight.WAIT, "timed out|socket timeout|read timeout|connect timeout",
-            near=_TRANSPORT, unless="connection timed out|may have timed out|failed or timed out", prose=True),
+            near=_TRANSPORT,
+            unless="connection timed out|may have timed out|failed or timed out|will retry", prose=True),
     Pattern(Kind.HANG, Weight.PEER, "watchdog got stuck|heartbeat monitor timed out"),
 
     Pattern(Kind.PEER_FAILURE, Weight.PEER,
@@ -240,7 +268,8 @@ PATTERNS = (
             "|connection was likely closed|distnetworkerror|rendezvousconnectionerror|rendezvousclosederror"
             "|horovod has been shut down|runtimeerror: connection reset by peer|runtimeerror: broken pipe"
             "|runtimeerror: connection closed by peer|lost communication with a remote daemon"
-            "|actor died unexpectedly|worker died unexpectedly|another task died",
+            "|actor died unexpectedly|worker died unexpectedly|another task died"
+            "|no route found between them|mpi_err_proc_failed",
             unless="address already in use|eaddrinuse|failed to listen"),
 
     Pattern(Kind.CRASH, Weight.ABORT,
@@ -253,7 +282,8 @@ PATTERNS = (
 
 #: What a shell or srun prints of a process that it lost. As phrases these words would be too common.
 SHELL_REPORT = (
-    r"(?:.{0,200}(?:: line \d{1,6}: \d{1,8}|: tasks? [\d,-]{1,60}:) |zsh: )?([Kk]illed|Aborted)(?: |$)"
+    r"(?:.{0,200}(?:: line \d{1,6}: \d{1,8}|: tasks? [\d,-]{1,60}:) |zsh: |\[\d\][+-]? (?:\d{1,8} )?)?"
+    r"([Kk]illed|Aborted)(?: |$)"
 )
 SHELL_PATTERNS = {
     "killed": Pattern(Kind.CRASH, Weight.KILL, "", advice=advice.KILLED),
@@ -262,7 +292,8 @@ SHELL_PATTERNS = {
 
 #: Words that turn what follows them in a sentence into a hint or a guess.
 HEDGE = (
-    r"\b(?:if|avoids?|avoiding|prevents?|in case|may|could cause|can cause|would|will|risk|when you|not an?|no"
+    r"\b(?:if|avoids?|avoiding|prevents?|in case|may|could cause|can cause|lead to|leads to|result in"
+    r"|would|will|risk|when you|not an?|no"
     r"|handler|handling|testing|such as|e\.g)\b(?:(?!\. |: |! ).){0,70}$"
 )
 #: Words, in the same message, of a program that went on.

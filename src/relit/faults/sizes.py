@@ -6,42 +6,44 @@ from typing import NamedTuple
 
 from relit.faults.lazy import regex
 
-_NUMBER = r"(\d{1,20}(?:,\d{3}){0,6}(?:\.\d{1,12})?(?:e\+\d\d)?)"
-_SIZE = _NUMBER + r" ?(bytes?|[kmgtpe]i?b|[kmgt]i?|b)?(?![a-z\d]|[.,]\d)"
+_NUMBER = r"(\d{1,20}(?:,\d{3}){0,6}(?:\.\d{1,12}|\.(?= [kmgtpe]ib))?(?:e\+\d\d)?)"
+_UNIT = r"(bytes?|(?:kilo|mega|giga)bytes|[kmgtpe]i?b|[kmgt]i?|b)"
+_SIZE = rf"{_NUMBER} ?{_UNIT}?(?![a-z\d]|[.,]\d)(?: \((\d{{1,20}}) bytes\))?"
 _POWERS = "bkmgtpe"
 
-# The words that come before a size, and whether a bare number after them counts bytes.
+# The words that come before a size with its unit, the surest first.
 _REQUESTED = (
-    ("tried to allocate ", False),
-    ("trying to allocate ", False),
-    ("attempting to allocate ", False),
-    ("attempting to reserve ", False),
-    ("unable to allocate ", False),
-    ("failed to allocate request for ", False),
-    ("failed to allocate ", False),
-    ("cannot allocate ", False),
-    ("could not allocate ", False),
-    ("memory allocating ", False),
-    ("memory allocation of ", False),
-    ("calloc async ", False),
-    ("alloc ", False),
-    ("unable to mmap ", False),
-    ("buffer of size ", True),
-    ("buffer size: ", False),
-    ("(size ", True),
-    ("malloc of size ", True),
-    ("realloc of size ", True),
-    (" to ", None),
-    (". used ", False),
+    "tried to allocate ",
+    "trying to allocate ",
+    "attempting to allocate ",
+    "attempting to reserve ",
+    "unable to allocate ",
+    "failed to allocate request for ",
+    "failed to allocate ",
+    "cannot allocate ",
+    "could not allocate ",
+    "could not allocate tensor with ",
+    "allocating ",
+    "memory allocation of ",
+    "alloc async ",
+    "alloc ",
+    "unable to mmap ",
+    "buffer size: ",
+    "requested : ",
+    "hbm. used ",
 )
+# The words that come before a bare number of bytes.
+_REQUESTED_BYTES = ("buffer of size ", "alloc of size ", "for size::", "(size ")
 _CAPACITY = (
     "total capacity of ",
     "total capacty of ",
+    "hbm capacity ",
     "max allowed: ",
     "device limit : ",
     "limit set to: ",
-    "total memory: ",
-    "total memory reported: ",
+    "exceeded limit ",
+    "memory limit of ",
+    "kb, limit ",
 )
 
 
@@ -56,26 +58,25 @@ class Sizes(NamedTuple):
 
 
 def read_sizes(text: str) -> Sizes:
-    allocated = _before(text, " already allocated") or _before(text, " is allocated by pytorch")
-    cached = _before(text, " is reserved by pytorch but") or _before(text, " cached)")
+    allocated = _before(text, " already allocated", " is allocated by pytorch")
+    cached = _before(text, " is reserved by pytorch but", " cached)")
     if allocated is not None and (reserved := _before(text, " reserved in total")) is not None:
         cached = max(reserved - allocated, 0)
-    free = _before(text, " is free")
-    free = _before(text, " free;") if free is None else free
+    free = _before(text, " is free", " free;")
     return Sizes(_requested(text), _capacity(text), free, allocated, cached)
 
 
 def process_sizes(text: str) -> list[int]:
     """What each process holds of the GPU, as newer versions of torch list it."""
-    parts = text.split(" memory in use")[:-1]
-    return [size for part in parts if (size := _before(part + ".", ".", last=True)) is not None]
+    sizes = map(_last_size, text.split(" memory in use")[:-1])
+    return [size for size in sizes if size is not None]
 
 
 def _requested(text: str) -> int | None:
-    for words, bare in _REQUESTED:
-        if bare is None and "failed to extend" not in text:
-            continue
-        if (size := _after(text, words, bare=bool(bare))) is not None:
+    if "failed to extend" in text and (size := _after(text, " to ")) is not None:
+        return size
+    for words in _REQUESTED + _REQUESTED_BYTES:
+        if words in text and (size := _after(text, words, bare=words in _REQUESTED_BYTES)) is not None:
             return size
     return None
 
@@ -86,13 +87,11 @@ def _capacity(text: str) -> int | None:
     for words in _CAPACITY:
         if (size := _after(text, words)) is not None:
             return size
-    if "memory on the node" in text or "memory on node" in text or "of the memory" in text:
+    if "memory on the node" in text or "memory on node" in text:
         return _after(text, " / ")
     if "memory limit" in text and (match := regex(r"\(\d{1,20} > (\d{1,20})\)").search(text)):
         return int(match[1]) * 1024  # Slurm counts in KiB.
-    if "exceeded limit" in text or ", limit " in text:
-        return _after(text, "limit ")
-    return _after(text, " of ") if ". used " in text else None
+    return _after(text, " of ") if "hbm. used " in text else None
 
 
 def _after(text: str, words: str, *, bare: bool = False) -> int | None:
@@ -100,17 +99,21 @@ def _after(text: str, words: str, *, bare: bool = False) -> int | None:
     while at >= 0:
         match = regex(_SIZE).match(text, at + len(words))
         if match and (match[2] or bare):
-            return _bytes(match[1], match[2])
+            return int(match[3]) if match[3] else _bytes(match[1], match[2])
         at = text.find(words, at + 1)
     return None
 
 
-def _before(text: str, words: str, *, last: bool = False) -> int | None:
-    at = text.rfind(words) if last else text.find(words)
-    if at < 0:
-        return None
-    number, _, unit = " ".join(text[max(at - 40, 0) : at].split(" ")[-2:]).rpartition(" ")
-    match = regex(_SIZE).fullmatch(f"{number.lstrip('(')} {unit}")
+def _before(text: str, *wordings: str) -> int | None:
+    for words in wordings:
+        head, found, _ = text.partition(words)
+        if found:
+            return _last_size(head)
+    return None
+
+
+def _last_size(text: str) -> int | None:
+    match = regex(_SIZE).fullmatch(" ".join(text[-40:].split(" ")[-2:]).lstrip("("))
     return _bytes(match[1], match[2]) if match and match[2] else None
 
 
