@@ -86,6 +86,12 @@ def test_the_message_is_the_programs_own_line(dressing):
     assert diagnose(DRESSINGS[dressing](log)).message == line
 
 
+@pytest.mark.parametrize("gap", ["\n", "\n[rank1]: ", " \r\n", "   │\n│ ", "  train.py:41\n      "])
+def test_a_phrase_is_found_across_a_line_break_in_a_long_log(gap):
+    log = "step 1 loss 0.5\n" * 500 + f"[rank1]: the step was cancelled due to{gap}time limit"
+    assert diagnose(log).kind == "time_limit"
+
+
 def test_a_message_in_a_rich_box_is_read_and_the_source_beside_it_is_not():
     rows = ["  7 │ except MemoryError:", "  8 │     log('hip out of memory')", ""]
     rows += textwrap.wrap(out_of_memory(2, 1, 38, 0.1), 60)

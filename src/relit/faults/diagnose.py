@@ -58,6 +58,8 @@ def prepare() -> None:
     for sample in (
         "[rank0]: OutOfMemoryError: CUDA out of memory. Tried to allocate 1 GiB",
         "MemoryError: ",
+        'File "a.py", line 1\nValueError: a\nKilled\nERROR',
+        "RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 1 bytes",
         "RuntimeError: gloo: Connection closed by peer",
     ):
         diagnose(sample)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from relit.faults.fault import OUT_OF_MEMORY, Kind
 from relit.faults.lazy import regex
-from relit.faults.logtext import Page
+from relit.faults.logtext import Line, Page
 from relit.faults.patterns import (
     HEDGE,
     PATTERNS,
@@ -24,6 +25,8 @@ from relit.faults.patterns import (
 _NEAR_CHARS = 250
 _WORDS_ONLY = bytes(ord(c.lower()) if c.isascii() and c.isalpha() else 32 for c in map(chr, range(256)))
 _ERROR_LINE = r"(?:^|[\s\[])(?:ERROR|FATAL|CRITICAL|(?:[Ee]rror|[Ff]atal)(?=: (?![\d.])))\b"
+_BREAK = r"(?:[^\w ]| [\s│┃║]| [\w.-]{1,60}\.py:)"
+_NOTICES = ("ERROR", "FATAL", "CRITICAL", "rror: ", "atal: ", "Interrupt")
 _CHAINED = ("During handling of the above", "The above exception was")
 _EXCEPTION = Pattern(Kind.OTHER, Weight.EXCEPTION, "")
 _NOTICE = Pattern(Kind.OTHER, Weight.NOTICE, "")
@@ -54,25 +57,32 @@ def _words(text: str) -> list[bytes]:
 def possible_phrases(text: str) -> list[Phrase]:
     """The phrases whose words all occur: one pass over a long text, in place of one for each phrase."""
     words = set(_words(text))
-    return [phrase for phrase, needs in zip(all_phrases(), _phrase_words(), strict=True) if needs <= words]
+    found = [phrase for phrase, needs in zip(all_phrases(), _phrase_words(), strict=True) if needs <= words]
+    lower = text.lower() if found else ""
+    return [(pattern, phrase) for pattern, phrase in found if phrase in lower or _may_wrap(phrase, lower)]
+
+
+def _may_wrap(phrase: str, text: str) -> bool:
+    """Whether the phrase's first words occur with something other than a plain space behind them."""
+    starts = (phrase[:at] for at, character in enumerate(phrase) if character == " ")
+    return any(regex(re.escape(start) + _BREAK).search(text) for start in starts)
 
 
 def heaviest_unlisted(text: str) -> int:
     """The most that anything in the text could weigh, the table's phrases aside."""
-    if "Error" in text or "Exception" in text or 'File "' in text:
+    if 'File "' in text or any(
+        regex(name + r"(?![\w=]| \w)").search(text) for name in ("Error", "Exception")
+    ):
         return Weight.EXCEPTION
     if "illed" in text or "Aborted" in text:
         return Weight.KILL
-    notices = ("ERROR", "FATAL", "CRITICAL", "rror: ", "atal: ", "Interrupt")
-    return Weight.NOTICE if any(word in text for word in notices) else 0
+    return Weight.NOTICE if any(word in text for word in _NOTICES) else 0
 
 
 def matches(page: Page, phrases: Iterable[Phrase]) -> Iterator[Finding]:
     """Every place where a phrase occurs and its row's conditions hold, in the table's order."""
     text = page.lower
-    for pattern, phrase in phrases:
-        if phrase not in text:
-            continue
+    for pattern, phrase in [pair for pair in phrases if pair[1] in text]:
         at = -1
         while (at := text.find(phrase, at + 1)) >= 0:
             end = at + len(phrase)
@@ -132,8 +142,10 @@ def findings(page: Page, phrases: Iterable[Phrase]) -> list[Finding]:
             failing.add(line.rank)
         elif line.text.startswith(_CHAINED):
             chained |= failing & {line.rank}
+        elif line.text.startswith("Exception ignored"):
+            chained.add(line.rank)
         elif line.exception:
-            relayed = line.exception in RELAY_EXCEPTIONS or line.rank in chained
+            relayed = line.exception in RELAY_EXCEPTIONS or line.rank in chained or _is_warning(line)
             # A known fault just below is this exception's own text, unless it is only the process ending.
             pattern = _NOTICE if relayed or (index in explained and _continues(page, index)) else _EXCEPTION
             chained.discard(line.rank)
@@ -142,13 +154,19 @@ def findings(page: Page, phrases: Iterable[Phrase]) -> list[Finding]:
         ):
             if match.start(1) or match.end() == len(line.text):
                 pattern = SHELL_PATTERNS[match[1].lower()]
-        elif heaviest_unlisted(line.text) and regex(_ERROR_LINE).search(line.text):
+        elif any(word in line.text for word in _NOTICES) and regex(_ERROR_LINE).search(line.text):
             pattern = _NOTICE
         if pattern:
             by_line[index] = Finding(page.starts[index], pattern.weight, pattern)
     return [by_line[index] for index in sorted(by_line)]
 
 
+def _is_warning(line: Line) -> bool:
+    """Whether the program caught the exception, and only mentions it."""
+    before = line.text.partition(line.exception or "")[0]
+    return any(level in before for level in ("WARN", "Warning", "INFO", "DEBUG"))
+
+
 def _continues(page: Page, index: int) -> bool:
     text = page.lines[index].text
-    return text.endswith(":") or "NCCL" in text or "Gloo" in text
+    return ": " not in text or "NCCL" in text or "Gloo" in text

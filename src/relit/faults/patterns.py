@@ -52,6 +52,7 @@ _TRANSPORT = (
     "|socket.cpp|btl_tcp|horovod"
 )
 _SHM = "/dev/shm|/torch_|shared memory|shared_memory|/psm_|(shm)|nccl-shm"
+_ONLY_A_NAME = "has no attribute|cannot import|is not defined"
 _HARMLESS = "not a failure|performance gains"
 _XID = r" (?:\(pci:[\da-f:.]{1,20}\): |\([\da-f:.]{1,20}\): |error |code )?(?:%s)\b"
 _STATUS = r"[ :=\"']{0,4}\(?(?:%s)\b"
@@ -85,7 +86,7 @@ PATTERNS = (
             near=_SHM),
     Pattern(Kind.SHARED_MEMORY, Weight.CAUSE, "posix_fallocate failed", near="nccl"),
     Pattern(Kind.SHARED_MEMORY, Weight.CAUSE,
-            "killed by signal: bus error|couldn't open shared file mapping"),
+            "/dev/shm is full|killed by signal: bus error|couldn't open shared file mapping"),
 
     Pattern(Kind.HOST_OOM, Weight.CAUSE,
             "defaultcpuallocator: can't allocate memory|not enough memory: you tried to allocate"
@@ -139,14 +140,13 @@ PATTERNS = (
     Pattern(Kind.DEVICE_OOM, Weight.CAUSE, "resource_exhausted|resource exhausted|resourceexhaustederror",
             near="out of memory|to allocate|to reserve|oom |hbm", unless="host memory|quota"),
     Pattern(Kind.DEVICE_OOM, Weight.LIKELY, "out of memory|out_of_memory", near=_DEVICE, prose=True,
-            unless=_HARMLESS + "|host memory|cpu memory"),
-    Pattern(Kind.DEVICE_OOM, Weight.LIKELY, "outofmemoryerror|cudaoutofmemoryerror",
-            unless="has no attribute|cannot import|is not defined"),
+            unless=_HARMLESS + "|host memory|cpu memory", then="(?!-)"),
+    Pattern(Kind.DEVICE_OOM, Weight.LIKELY, "outofmemoryerror|cudaoutofmemoryerror", unless=_ONLY_A_NAME),
     Pattern(Kind.DEVICE_OOM, Weight.LIKELY,
             "runtimeerror: invalid buffer size|no executable batch size found"
             "|failed to allocate memory for requested buffer"),
 
-    Pattern(Kind.HOST_OOM, Weight.LIKELY, "memoryerror", then=r":|$|\)|\(\)| [^a-z]| traceback"),
+    Pattern(Kind.HOST_OOM, Weight.LIKELY, "memoryerror", unless=_ONLY_A_NAME, prose=True),
     Pattern(Kind.HOST_OOM, Weight.LIKELY, "std::bad_alloc|st9bad_alloc|error: bad allocation"),
     Pattern(Kind.HOST_OOM, Weight.LIKELY,
             "cannot allocate memory|can't allocate memory|[errno 12]|out of system memory|out of host memory",
@@ -156,6 +156,7 @@ PATTERNS = (
             "libgomp: out of memory|llvm error: out of memory|c error: out of memory"
             "|fatal error: out of memory|runtime: out of memory|c10 out of memory"
             "|memory allocation still failed|failed to map segment from shared object"),
+    Pattern(Kind.HOST_OOM, Weight.LIKELY, "out of memory", near="killed", prose=True),
     Pattern(Kind.HOST_OOM, Weight.LIKELY, "libgomp: thread creation failed", advice=advice.NO_THREAD),
 
     Pattern(Kind.GPU_PLACEMENT, Weight.CAUSE,
@@ -189,6 +190,11 @@ PATTERNS = (
             "|preempted to accommodate|preempted in order to admit|preemptionerror"
             "|autoscaler_drain_preempted|the node was low on resource|due to job requeue",
             unless="sequence group|kv cache|resource: memory|cancelling deletion", prose=True),
+    Pattern(Kind.PREEMPTED, Weight.LIKELY,
+            "/1 evicted|/2 evicted|warning evicted|normal evicted|normal preempted|warning preempted"
+            "|preempted 0:0|spot instance was reclaimed|spot instance was terminated"
+            "|spot instance was interrupted",
+            unless="resource: memory"),
     Pattern(Kind.PREEMPTED, Weight.LIKELY, "eventtype|reason",
             then=r"\": ?\"(?:preempt|preempted|evicted)\"", unless="resource: memory"),
     Pattern(Kind.PREEMPTED, Weight.LIKELY, '{"action"', then=r': ?"(?:terminate|hibernate)\b'),
@@ -268,7 +274,7 @@ PATTERNS = (
             "|connection was likely closed|distnetworkerror|rendezvousconnectionerror|rendezvousclosederror"
             "|horovod has been shut down|runtimeerror: connection reset by peer|runtimeerror: broken pipe"
             "|runtimeerror: connection closed by peer|lost communication with a remote daemon"
-            "|actor died unexpectedly|worker died unexpectedly|another task died"
+            "|actor died unexpectedly|worker died unexpectedly|another task died|runtimeerror: socket closed"
             "|no route found between them|mpi_err_proc_failed",
             unless="address already in use|eaddrinuse|failed to listen"),
 
@@ -277,6 +283,7 @@ PATTERNS = (
             "|fatal python error|sigabrt|aborted (core dumped)|killed by signal: aborted|signal: aborted"),
     Pattern(Kind.CRASH, Weight.ABORT, _EXITED, then=_STATUS % "-6|134"),
     Pattern(Kind.CRASH, Weight.ABORT, "exited unexpectedly", near="dataloader worker", advice=advice.KILLED),
+    Pattern(Kind.OTHER, Weight.NOTICE, "killed by signal: terminated"),
 )
 # fmt: on
 
@@ -294,7 +301,7 @@ SHELL_PATTERNS = {
 HEDGE = (
     r"\b(?:if|avoids?|avoiding|prevents?|in case|may|could cause|can cause|lead to|leads to|result in"
     r"|would|will|risk|when you|not an?|no"
-    r"|handler|handling|testing|such as|e\.g)\b(?:(?!\. |: |! ).){0,70}$"
+    r"|whether|handlers?|handling|testing|such as|e\.g)\b(?:(?!\. |: |! ).){0,70}$"
 )
 #: Words, in the same message, of a program that went on.
 SURVIVED = ("retrying", "skipping", "trying again", "falling back", "reducing batch", "attempting to recover")
