@@ -1,0 +1,158 @@
+"""Running one piece, and leaving no trace of it when it does not fit."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from relit.faults.diagnose import diagnose, poisons_process
+from relit.faults.fault import OUT_OF_MEMORY
+from relit.rank import memory
+from relit.rank.context import context
+from relit.torch.guard import private
+from relit.torch.guard.offload import offloaded
+from relit.torch.guard.survey import Survey
+
+LossFunction = Callable[[Any], Tensor]
+
+
+class Rollback:
+    """Copies of what a forward pass changes: buffers, and torch's random generators.
+
+    With the generators put back, a step depends on the pieces that completed, and not on how far the
+    others got.
+    """
+
+    def __init__(self) -> None:
+        self._layout: list[tuple[Any, ...]] = []
+        self._copies: list[Tensor] = []
+        self._generators: dict[torch.device, Tensor] = {}
+
+    @torch.no_grad()
+    def save(self, survey: Survey, device: torch.device) -> None:
+        survey.buffers = [
+            (module, name, now)
+            for module, name, _ in survey.buffers
+            if (now := private.own_buffers(module).get(name)) is not None
+        ]
+        buffers = [buffer for _, _, buffer in survey.buffers]
+        layout = [(buffer.shape, buffer.dtype, buffer.device) for buffer in buffers]
+        if layout != self._layout:
+            with memory.uncounted():
+                self._copies, self._layout = [torch.empty_like(buffer) for buffer in buffers], layout
+        private.copy_all(self._copies, buffers)
+        self._generators = {torch.device("cpu"): torch.get_rng_state()}
+        if device.type == "cuda":
+            self._generators[device] = torch.cuda.get_rng_state(device)
+
+    @torch.no_grad()
+    def restore(self, survey: Survey) -> None:
+        for (module, name, buffer), saved in zip(survey.buffers, self._copies, strict=True):
+            if buffer.shape != saved.shape:
+                buffer.resize_(saved.shape)
+            # Unchanged buffers are left alone: an expanded one cannot be written to.
+            if not torch.equal(buffer, saved):
+                buffer.copy_(saved)
+            private.own_buffers(module)[name] = buffer
+        for device, state in self._generators.items():
+            if device.type == "cuda":
+                torch.cuda.set_rng_state(state, device)
+            else:
+                torch.set_rng_state(state)
+
+
+class Runner:
+    """Runs the pieces of one call to `StepGuard.backward`."""
+
+    def __init__(
+        self,
+        loss_fn: LossFunction,
+        survey: Survey,
+        rollback: Rollback,
+        scaler: Any,
+        offload_dir: str | os.PathLike[str] | None,
+        device: torch.device,
+    ) -> None:
+        self._loss_fn = loss_fn
+        self._survey = survey
+        self._rollback = rollback
+        self._scaler = scaler
+        self._offload_dir = offload_dir
+        self._device = device
+
+    def save(self) -> None:
+        """Mark the point that `undo` goes back to."""
+        with memory.unlimited():
+            self._rollback.save(self._survey, self._device)
+
+    def run(self, data: Any, share: float, *, offload: bool) -> Tensor | str:
+        """Backpropagate `share` of the piece's loss. Return the loss, or an out-of-memory's traceback."""
+        call = context()
+        call.heartbeat()
+        try:
+            with offloaded(self._offload_dir) if offload else contextlib.nullcontext():
+                return self._forward_and_backward(data, share)
+        except Exception as error:
+            with memory.unlimited():
+                if call.probe or not _is_survivable(error):
+                    raise
+                text = "".join(traceback.format_exception(error))
+                # Whoever else holds the exception must not hold the piece's tensors through it.
+                for each in _causes(error):
+                    traceback.clear_frames(each.__traceback__)
+        return text
+
+    def undo(self) -> None:
+        """Put back what the last piece changed, and free what it held."""
+        with memory.unlimited():
+            self._rollback.restore(self._survey)
+            # A failed backward leaves its waiting nodes, with their tensors, in autograd's queue until
+            # the next backward clears them out.
+            with torch.enable_grad():
+                torch.zeros((), device="cpu", requires_grad=True).neg().backward()
+            gc.collect()
+            if self._device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    def _forward_and_backward(self, data: Any, share: float) -> Tensor:
+        # Under the caller's autocast, an earlier piece's casts of the weights would run last in this
+        # backward, after FSDP2 had taken the gradients.
+        torch.clear_autocast_cache()
+        loss = self._loss_fn(data)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = (
+                f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            )
+            raise TypeError(f"loss_fn must return the piece's mean loss as a scalar tensor, not {found}.")
+        # A share of the batch, never a count of samples: float16 gradients then overflow no sooner than
+        # without the guard.
+        scaled = loss if share == 1 else loss * share
+        if self._scaler is not None:
+            scaled = self._scaler.scale(scaled)
+        with contextlib.ExitStack() as stack:
+            if private.autocast_is_on():  # the caller's autocast is meant for the forward pass
+                stack.enter_context(torch.autocast(loss.device.type, enabled=False))
+            scaled.backward()
+        return loss.detach()
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
+def _is_survivable(error: BaseException) -> bool:
+    texts = [f"{type(each).__name__}: {each}" for each in _causes(error)]
+    return any(diagnose(text).kind in OUT_OF_MEMORY for text in texts) and not any(
+        map(poisons_process, texts)
+    )

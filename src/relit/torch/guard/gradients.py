@@ -1,0 +1,80 @@
+"""Arithmetic on a model's gradients, as lists that line up with its trainable parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from relit.torch.guard.private import local
+
+Gradients = list[Tensor | None]
+
+
+def take(parameters: Sequence[nn.Parameter]) -> Gradients:
+    """Remove the gradients from the parameters, where a backward that fails half-way cannot spoil them."""
+    gradients = [parameter.grad for parameter in parameters]
+    put(parameters, [None] * len(parameters))
+    return gradients
+
+
+def put(parameters: Sequence[nn.Parameter], gradients: Gradients) -> None:
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+
+
+@torch.no_grad()
+def add(totals: Gradients, gradients: Gradients, factor: float = 1.0) -> None:
+    """`totals += factor * gradients`. With a factor of 1 a tensor of `gradients` may become a total."""
+    for index, (total, gradient) in enumerate(zip(totals, gradients, strict=True)):
+        if gradient is None:
+            continue
+        if total is None:
+            totals[index] = gradient if factor == 1 else gradient * factor
+        elif total.is_sparse and not gradient.is_sparse:
+            totals[index] = gradient * factor + total
+        else:
+            local(total).add_(local(gradient), alpha=factor)
+
+
+@torch.no_grad()
+def scale(gradients: Gradients, factor: float) -> None:
+    if factor != 1:
+        for gradient in gradients:
+            if gradient is not None:
+                local(gradient).mul_(factor)
+
+
+class PieceSums:
+    """The gradients of the pieces that completed."""
+
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], borrow_space: Callable[[], list[Tensor]] | None = None
+    ) -> None:
+        self._parameters = parameters
+        self._borrow_space = borrow_space
+        self._borrowed = False
+        self._sums: Gradients = [None] * len(parameters)
+
+    @torch.no_grad()
+    def collect(self, *, last: bool) -> None:
+        """Move the parameters' gradients into the sums."""
+        gradients = take(self._parameters)
+        if self._borrow_space is not None and not last:
+            # Memory is short, and the buckets are idle: wait there, not in a further copy.
+            self._borrowed = True
+            for index, space in enumerate(self._borrow_space()):
+                if self._sums[index] is None and gradients[index] is not None:
+                    self._sums[index] = space.zero_()
+        add(self._sums, gradients)
+
+    @torch.no_grad()
+    def result(self, factor: float) -> Gradients:
+        scale(self._sums, factor)
+        if not self._borrowed:
+            return self._sums
+        return [
+            None if total is None else total.to(parameter.dtype, copy=True)
+            for parameter, total in zip(self._parameters, self._sums, strict=True)
+        ]

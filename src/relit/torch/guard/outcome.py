@@ -1,0 +1,67 @@
+"""What a guarded step reports."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+from relit.faults.errors import OutOfMemory
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """The result of `StepGuard.backward`.
+
+    `loss`, `samples` and `dropped` cover all ranks and the whole accumulation window. While a window is
+    open they cover what this rank knows of it. The rest describe this call on this rank.
+    """
+
+    #: False if no sample is left on any rank, and while a window is open.
+    should_step: bool
+    #: The mean loss, unscaled. NaN if no sample is left.
+    loss: float
+    #: The samples that count in the gradient.
+    samples: int
+    dropped: int
+    #: The pieces that completed: 1 if the batch was not split, 0 if it was empty.
+    pieces: int
+    dropped_indices: list[int]
+    #: The traceback of each out-of-memory, as text.
+    faults: list[str]
+
+
+class SampleDoesNotFit(OutOfMemory, torch.cuda.OutOfMemoryError):
+    """Raised on every rank under `on_unfit="raise"`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    """Counts that add up over pieces, calls and ranks."""
+
+    weight: float = 0.0
+    weighted_loss: float = 0.0
+    samples: int = 0
+    dropped: int = 0
+
+    def __add__(self, other: Totals) -> Totals:
+        return Totals(
+            self.weight + other.weight,
+            self.weighted_loss + other.weighted_loss,
+            self.samples + other.samples,
+            self.dropped + other.dropped,
+        )
+
+    def to_floats(self) -> list[float]:
+        """Numbers whose sums over ranks keep the counts exact even in float32."""
+        return [self.weight, self.weighted_loss, *divmod(self.samples, _BASE), *divmod(self.dropped, _BASE)]
+
+    @classmethod
+    def from_floats(cls, values: list[float]) -> Totals:
+        weight, weighted_loss, *digits = values
+        samples, dropped = (round(digits[at] * _BASE + digits[at + 1]) for at in (0, 2))
+        return cls(weight, weighted_loss, samples, dropped)
+
+
+_BASE = 1024
+TOTALS_LENGTH = len(Totals().to_floats())

@@ -1,0 +1,121 @@
+"""Which piece to run next, and what is remembered of earlier steps. No torch and no I/O.
+
+Sizes are counts of elements, not of samples, so smaller inputs come in larger pieces at once. A size is
+believed too large only while nothing at least as large has fitted in the same step.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from relit.torch.guard.outcome import Totals
+from relit.torch.guard.pieces import Piece, Splitter
+
+FIRST_PATIENCE = 100
+_LONGEST_PATIENCE = 3200
+
+
+@dataclasses.dataclass(frozen=True)
+class Experience:
+    """What a rank has learned about its memory."""
+
+    #: Pieces of this size or more are halved without being tried.
+    split_from: int | None = None
+    #: Single samples of this size or more are offloaded without being tried.
+    offload_from: int | None = None
+    #: Steps held back by those sizes. At `patience` they are put to the test, as the shortage may be over.
+    cautious_steps: int = 0
+    patience: int = FIRST_PATIENCE
+
+
+class Plan:
+    """One rank's way through one batch: take `next()`, run it, and report `fitted` or `failed`."""
+
+    def __init__(self, whole: Piece, splitter: Splitter, experience: Experience) -> None:
+        self.whole = whole
+        self.totals = Totals()
+        self.pieces = 0
+        self.dropped_indices: list[int] = []
+        self.faults: list[str] = []
+        #: The error of the last piece that was dropped.
+        self.unfit: str | None = None
+        self._splitter = splitter
+        self._before = experience
+        self._cautious = experience.split_from is not None and whole.size >= experience.split_from
+        self._testing = self._cautious and experience.cautious_steps >= experience.patience
+        self._split_from = None if self._testing else experience.split_from
+        self._offload_from = None if self._testing else experience.offload_from
+        self._waiting = [whole] if whole.count else []
+        self._too_large: list[Piece] = []
+        self._largest_fit = 0
+        self._must_offload: Piece | None = None
+
+    def next(self) -> Piece | None:
+        """The piece to run. It stays next until it is reported."""
+        while self._waiting:
+            piece = self._waiting[-1]
+            if not piece.weight:
+                # Its mean loss would be 0 / 0, and it adds nothing to the gradient.
+                self.totals += Totals(samples=self._waiting.pop().count)
+            elif piece.size < (self._ceiling() or math.inf) or not self._halve():
+                return piece
+        return None
+
+    def data(self, piece: Piece) -> object:
+        return self._splitter.for_loss_fn(piece)
+
+    def offloads(self, piece: Piece) -> bool:
+        return piece is self._must_offload or (
+            piece.count == 1 and piece.size >= (self._offload_from or math.inf)
+        )
+
+    def fitted(self, loss: float) -> None:
+        piece = self._waiting.pop()
+        self.totals += Totals(piece.weight, loss * piece.weight, piece.count)
+        self.pieces += 1
+        if not self.offloads(piece):
+            self._largest_fit = max(self._largest_fit, piece.size)
+        elif piece.size >= (self._split_from or math.inf):
+            # Offloading is slow, so it becomes the rule only when a size has failed in two steps.
+            self._offload_from = min(piece.size, self._offload_from or piece.size)
+
+    def failed(self, traceback: str) -> None:
+        piece = self._waiting[-1]
+        self.faults.append(traceback)
+        if self.offloads(piece):
+            self._drop(traceback)
+            return
+        self._too_large.append(piece)
+        if not self._halve():
+            # The one sample explains why the pieces around it failed: their sizes were not at fault.
+            self._too_large = [other for other in self._too_large if other is piece or not other.holds(piece)]
+            self._must_offload = piece
+
+    def experience(self) -> Experience:
+        """What to remember once the batch is done."""
+        ceiling, before = self._ceiling(), self._before
+        if ceiling is None:
+            return Experience()
+        if self._testing:
+            return Experience(ceiling, None, 0, min(2 * before.patience, _LONGEST_PATIENCE))
+        return Experience(
+            ceiling, self._offload_from, before.cautious_steps + self._cautious, before.patience
+        )
+
+    def _ceiling(self) -> int | None:
+        sizes = [self._split_from or 0, *(piece.size for piece in self._too_large)]
+        return min((size for size in sizes if size > self._largest_fit), default=None)
+
+    def _halve(self) -> bool:
+        piece = self._waiting[-1]
+        halves = self._splitter.halves(piece) if piece.count > 1 else []
+        if halves:
+            self._waiting[-1:] = reversed(halves)
+        return bool(halves)
+
+    def _drop(self, traceback: str) -> None:
+        piece = self._waiting.pop()
+        self.totals += Totals(dropped=piece.count)
+        self.dropped_indices += range(piece.start, piece.start + piece.count)
+        self.unfit = traceback

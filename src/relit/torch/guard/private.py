@@ -1,0 +1,153 @@
+"""Every private torch name that the guard uses. tests/torch/guard/test_private.py names each one."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+# DDP's forward makes no collective, and leaves its reducer idle, while all of these are false.
+DDP_SWITCHES = (
+    "require_backward_grad_sync",
+    "require_forward_param_sync",
+    "static_graph",
+    "find_unused_parameters",
+)
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """As `parameters(recurse=False)`, at a tenth of the cost; the guard reads them at every step."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def autocast_is_on() -> bool:
+    return bool(torch._C._is_any_autocast_enabled())
+
+
+@contextlib.contextmanager
+def silenced(wrapper: DistributedDataParallel) -> Iterator[None]:
+    """Let ranks call a DDP wrapper different numbers of times."""
+    # After one unguarded step DDP owes a broadcast, which it would make in a forward that some rank skips.
+    wrapper.reducer._rebuild_buckets()
+    before = {name: getattr(wrapper, name) for name in DDP_SWITCHES}
+    try:
+        vars(wrapper).update(dict.fromkeys(DDP_SWITCHES, False))
+        yield
+    finally:
+        vars(wrapper).update(before)
+
+
+def is_fsdp(module: nn.Module) -> bool:
+    # Looked up, not imported: the import takes a second, and older releases lack the name.
+    names = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+    return any(isinstance(module, getattr(sys.modules.get(name), "FSDPModule", ())) for name in names)
+
+
+class FsdpUnit:
+    """Parameters that FSDP2 gathers together, and whose gradients it reduces together."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    @classmethod
+    def all_under(cls, root: Any) -> list[FsdpUnit]:
+        state = root._get_fsdp_state()
+        state._lazy_init()
+        return [cls(group) for each in state._state_ctx.all_states for group in each._fsdp_param_groups]
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [each.sharded_param for each in self._group.fsdp_params]
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self._group.device)
+
+    @property
+    def mesh(self) -> Any:
+        return self._group.mesh_info.mesh
+
+    @property
+    def shards(self) -> int:
+        return int(getattr(self._group.mesh_info, "shard_mesh_size", 1))
+
+    @property
+    def reshards_to_smaller_mesh(self) -> bool:
+        return bool(self._group._use_post_forward_mesh)
+
+    def gather(self) -> None:
+        """Take part in an all-gather, and free its result."""
+        self._group.unshard()
+        self._group.wait_for_unshard()
+        self._group.reshard()
+
+    def reduce(self) -> None:
+        """Take part in a reduce-scatter with zeros, and keep this rank's shard of the result."""
+        self._group.post_backward()
+        self._group.finalize_backward()
+
+    def forget_gradients(self) -> None:
+        for each in self._group.fsdp_params:
+            each.unsharded_accumulated_grad = None
+            if hasattr(each, "_unsharded_param"):
+                each._unsharded_param.grad = None
+
+    @contextlib.contextmanager
+    def watched(
+        self, wrap_gather: Callable[[Any], Any], wrap_reduce: Callable[[Any], Any], used: set[int]
+    ) -> Iterator[None]:
+        """Wrap the unit's collectives, and add to `used` the id of each parameter that gets a gradient."""
+        group = self._group
+        reduce_gradients = group.post_backward
+
+        def post_backward(*unused: Any) -> None:
+            for each in group.fsdp_params:
+                if hasattr(each, "_unsharded_param") and each._unsharded_param.grad is not None:
+                    used.add(id(each.sharded_param))
+            reduce_gradients()
+
+        settings = {
+            "_all_gather_comm": wrap_gather(group._all_gather_comm),
+            "_reduce_scatter_comm": wrap_reduce(group._reduce_scatter_comm),
+            # A reduce-scatter then has one size, whichever parameters a rank used.
+            "reduce_scatter_unused_params": True,
+            "reduce_grads": True,
+            "all_reduce_grads": True,
+            "gradient_divide_factor": None,
+        }
+        before = {name: getattr(group, name) for name in settings}
+        try:
+            vars(group).update(settings, post_backward=torch.compiler.disable(post_backward))
+            yield
+        finally:
+            vars(group).update(before)
+            vars(group).pop("post_backward", None)

@@ -1,0 +1,212 @@
+"""A guarded step for a model that every rank holds whole: a plain module, or DDP.
+
+A rank that runs out of memory works through its pieces alone, while its peers wait in the all-reduce.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from relit.rank import memory
+from relit.torch.guard import gradients, private
+from relit.torch.guard.attempt import Runner
+from relit.torch.guard.buckets import Buckets, Reduction, layout_of
+from relit.torch.guard.gradients import Gradients, PieceSums
+from relit.torch.guard.outcome import Totals
+from relit.torch.guard.plan import Plan
+from relit.torch.guard.survey import Survey
+from relit.torch.guard.window import Step, default_group
+
+_DEFAULT_BUCKET_BYTES = 25 * 2**20
+
+
+class Replicated:
+    def __init__(self, survey: Survey, group: Any, bucket_bytes: int | None) -> None:
+        _check(survey)
+        wrapper = survey.wrappers[0] if survey.wrappers else None
+        if group is None and wrapper is not None:
+            group = wrapper.process_group
+        # The default group is looked up at each step, because a fault replaces it.
+        self._group = None if group is default_group() else group
+        self._bucket_bytes = bucket_bytes or getattr(wrapper, "bucket_bytes_cap", _DEFAULT_BUCKET_BYTES)
+        self._buckets: Buckets | None = None
+        self._buckets_may_be_in_use = False
+        self._reduction: Reduction | None = None
+        self._hooks: list[Any] = []
+        weakref.finalize(self, _remove, self._hooks)
+        self._replicas_agree = wrapper is not None
+        self._copy_first_replica(survey)
+
+    def group(self) -> Any:
+        """The group to reduce over, or None where this process is alone."""
+        group = self._group or default_group()
+        return group if group is not None and group.size() > 1 else None
+
+    def trainable(self, survey: Survey) -> list[nn.Parameter]:
+        return survey.trainable
+
+    def device(self, survey: Survey) -> torch.device:
+        return survey.parameters[0].device
+
+    def backward(
+        self, survey: Survey, plan: Plan, runner: Runner, step: Step, *, accumulate: bool
+    ) -> tuple[Gradients, Totals]:
+        """The window's mean gradient and counts: this rank's if `accumulate`, else all ranks'."""
+        if survey.wrappers and default_group() is None:
+            raise RuntimeError("This DDP model has no process group. Call init_process_group first.")
+        self._copy_first_replica(survey)
+        with contextlib.ExitStack() as stack:
+            with memory.unlimited():
+                for wrapper in survey.wrappers:
+                    stack.enter_context(private.silenced(wrapper))
+            reduction = stack.enter_context(self._reducing(survey, step)) if self.group() else None
+            # gloo allocates in its own threads, and an allocation that fails there breaks the group. So
+            # under a memory limit nothing is sent until backward is over and the limit can be lifted.
+            overlap = not accumulate and memory.limit_bytes() is None
+            mean = _run_pieces(survey.trainable, plan, runner, reduction, overlap)
+            with memory.unlimited():
+                if accumulate or reduction is None:
+                    return mean, step.blend(mean, plan.totals)
+                totals = reduction.finish(mean, plan.totals.weight, step.totals + plan.totals)
+                _restore_sparsity(survey, mean)
+                _broadcast(_shared_buffers(survey), self.group(), self._bucket_bytes)
+                return mean, totals
+
+    @contextlib.contextmanager
+    def _reducing(self, survey: Survey, step: Step) -> Iterator[Reduction]:
+        # After an error, an all-reduce that was left in flight may still write to the old buckets.
+        if (
+            self._buckets is None
+            or self._buckets_may_be_in_use
+            or self._buckets.layout != layout_of(survey.trainable)
+        ):
+            with memory.uncounted():
+                self._buckets = None
+                self._buckets = Buckets(survey.trainable, self._bucket_bytes)
+                self._watch(self._buckets)
+        self._buckets_may_be_in_use = True
+        reduction = self._reduction = Reduction(self._buckets, self.group(), step.earlier, step.totals.weight)
+        try:
+            yield reduction
+            self._buckets_may_be_in_use = False
+        finally:
+            self._reduction = None
+            reduction.abandon()
+
+    def _watch(self, buckets: Buckets) -> None:
+        _remove(self._hooks)
+        for bucket in buckets.buckets[:-1]:
+            for index in bucket.members:
+                hook = functools.partial(Replicated._gradient_is_ready, weakref.ref(self), index)
+                self._hooks.append(buckets.parameters[index].register_post_accumulate_grad_hook(hook))
+
+    @staticmethod
+    def _gradient_is_ready(reference: weakref.ref[Replicated], index: int, parameter: Tensor) -> None:
+        if (self := reference()) is not None and self._reduction is not None:
+            self._reduction.gradient_is_ready(index)
+
+    def _copy_first_replica(self, survey: Survey) -> None:
+        """Start a plain module from the first rank's weights, as DDP does."""
+        if not self._replicas_agree and self.group() is not None:
+            with memory.unlimited():
+                _broadcast([*survey.parameters, *_shared_buffers(survey)], self.group(), self._bucket_bytes)
+            self._replicas_agree = True
+
+
+def _run_pieces(
+    parameters: list[nn.Parameter], plan: Plan, runner: Runner, reduction: Reduction | None, overlap: bool
+) -> Gradients:
+    """The mean gradient of this rank's samples that fit."""
+    sums = PieceSums(parameters, reduction.borrow_space if reduction else None)
+    while (piece := plan.next()) is not None:
+        if reduction is not None and overlap and piece is plan.whole and not plan.faults:
+            reduction.send_during_backward(piece.weight)
+        runner.save()
+        result = runner.run(plan.data(piece), piece.weight / plan.whole.weight, offload=plan.offloads(piece))
+        with memory.unlimited():
+            if isinstance(result, str):
+                if reduction is not None:
+                    reduction.backward_failed()
+                gradients.take(parameters)
+                runner.undo()
+                plan.failed(result)
+            else:
+                plan.fitted(result.item())
+                sums.collect(last=plan.next() is None)
+    with memory.unlimited():
+        return sums.result(plan.whole.weight / plan.totals.weight if plan.totals.weight else 1)
+
+
+def _check(survey: Survey) -> None:
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in survey.modules):
+        raise ValueError("StepGuard supports FSDP2 (fully_shard), not FullyShardedDataParallel.")
+    if any(private.local(each) is not each for each in survey.parameters):
+        raise ValueError("StepGuard supports DTensor parameters only where fully_shard made them.")
+    for wrapper in survey.wrappers:
+        for name, parameter in wrapper.module.named_parameters():
+            if parameter.requires_grad and name in wrapper.parameters_to_ignore:
+                raise ValueError(f"StepGuard averages every gradient, but DDP was told to ignore {name}.")
+
+
+def _shared_buffers(survey: Survey) -> list[Tensor]:
+    """The buffers that follow the first rank's: those that DDP would broadcast, or a checkpoint hold."""
+    if not survey.buffers:
+        return []
+    if survey.wrappers:
+        return [
+            buffer
+            for wrapper in survey.wrappers
+            if wrapper.broadcast_buffers
+            for name, buffer in wrapper.module.named_buffers()
+            if name not in wrapper.parameters_to_ignore
+        ]
+    return [
+        getattr(module, name) for module, name, _ in survey.buffers if private.is_persistent(module, name)
+    ]
+
+
+@torch.no_grad()
+def _broadcast(tensors: Iterable[Tensor], group: Any, capacity_bytes: int) -> None:
+    source = dist.get_global_rank(group, 0)
+    for alike in _runs(tensors, capacity_bytes):
+        flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+        dist.broadcast(flat, source, group=group)
+        if dist.get_rank() != source:
+            parts = flat.split([tensor.numel() for tensor in alike])
+            private.copy_all(alike, [part.view_as(like) for part, like in zip(parts, alike, strict=True)])
+
+
+def _runs(tensors: Iterable[Tensor], capacity_bytes: int) -> Iterator[list[Tensor]]:
+    """Tensors of one type and device, about `capacity_bytes` at a time."""
+    runs: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    sizes: dict[tuple[torch.device, torch.dtype], int] = {}
+    for tensor in tensors:
+        key = (tensor.device, tensor.dtype)
+        runs.setdefault(key, []).append(tensor)
+        sizes[key] = sizes.get(key, 0) + tensor.nbytes
+        if sizes[key] >= capacity_bytes:
+            del sizes[key]
+            yield runs.pop(key)
+    yield from runs.values()
+
+
+def _restore_sparsity(survey: Survey, mean: Gradients) -> None:
+    """Sparse gradients travel dense, but SparseAdam takes only sparse ones."""
+    embeddings = (each for each in survey.modules if isinstance(each, (nn.Embedding, nn.EmbeddingBag)))
+    if sparse := {id(embedding.weight) for embedding in embeddings if embedding.sparse}:
+        for index, (parameter, gradient) in enumerate(zip(survey.trainable, mean, strict=True)):
+            if gradient is not None and id(parameter) in sparse:
+                mean[index] = gradient.to_sparse(1)
+
+
+def _remove(hooks: list[Any]) -> None:
+    while hooks:
+        hooks.pop().remove()

@@ -1,0 +1,177 @@
+"""A guarded step for FSDP2, whose ranks need each other in forward as well as in backward.
+
+The ranks go through their pieces in passes. Each pass ends with a vote. If a piece failed anywhere, the
+pass's gradients are thrown away everywhere, and it is run again with that rank's piece halved.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from relit.rank import memory
+from relit.torch.guard import gradients, private
+from relit.torch.guard.attempt import Runner
+from relit.torch.guard.gradients import Gradients, PieceSums
+from relit.torch.guard.lockstep import Lockstep, Strayed
+from relit.torch.guard.outcome import Totals
+from relit.torch.guard.plan import Plan
+from relit.torch.guard.survey import Survey
+from relit.torch.guard.window import Step, default_group
+
+
+class Sharded:
+    def __init__(self, survey: Survey, root: Any) -> None:
+        if not hasattr(root, "reset_iter_state") or not hasattr(root, "set_reduce_scatter_unused_params"):
+            raise RuntimeError(
+                f"StepGuard cannot recover FSDP2 on torch {torch.__version__}, which lacks "
+                "FSDPModule.reset_iter_state. Use torch 2.13 or newer, or DDP."
+            )
+        self._root = root
+        self._units: list[private.FsdpUnit] = []
+        self._lockstep = Lockstep(self._units, self.group)
+        # Weights on the meta device are made real later, and FSDP2 must not be started before that.
+        if not any(parameter.is_meta for parameter in survey.parameters):
+            self._start(survey)
+
+    def group(self) -> Any:
+        mesh = self._units[0].mesh
+        if mesh.size() == 1:
+            return None
+        return default_group() if mesh.size() == dist.get_world_size() else mesh.get_group()
+
+    def trainable(self, survey: Survey) -> list[nn.Parameter]:
+        self._start(survey)
+        # Not the survey's: after an evaluation the root module still holds its gathered parameters.
+        return [each for unit in self._units for each in unit.parameters if each.requires_grad]
+
+    def device(self, survey: Survey) -> torch.device:
+        return self._units[0].device
+
+    def backward(
+        self, survey: Survey, plan: Plan, runner: Runner, step: Step, *, accumulate: bool
+    ) -> tuple[Gradients, Totals]:
+        """The window's mean gradient and counts over all ranks. Waiting would keep gradients unsharded."""
+        try:
+            with self._lockstep.watching():
+                mean, totals = self._run_passes(self.trainable(survey), plan, runner)
+        except BaseException as error:
+            self._lockstep.forget()
+            if isinstance(error, Exception):
+                with memory.unlimited():
+                    self._reset()
+            raise
+        with memory.unlimited():
+            return mean, step.blend(mean, totals)
+
+    def _run_passes(
+        self, parameters: list[nn.Parameter], plan: Plan, runner: Runner
+    ) -> tuple[Gradients, Totals]:
+        lockstep, sums = self._lockstep, PieceSums(parameters)
+        with memory.unlimited():
+            self._reset()
+            busy = plan.next() is not None
+            weight, busy_ranks, blank, *counts = self._sum(
+                [plan.whole.weight, busy, lockstep.is_blank, *plan.totals.to_floats()]
+            )
+        totals = Totals.from_floats(counts)
+        if blank:  # an error or a new guard on one rank must not leave the ranks in different modes
+            lockstep.forget()
+        while busy_ranks:
+            result, strayed = self._run_pass(parameters, plan, runner, weight)
+            with memory.unlimited():
+                used = [id(parameter) in lockstep.used for parameter in parameters]
+                failures, strays, *users = self._sum([isinstance(result, str), strayed, *used])
+                if failures or strays:
+                    gradients.take(parameters)
+                    runner.undo()
+                    if isinstance(result, str):
+                        plan.failed(result)
+                    if strays:
+                        lockstep.forget()
+                else:
+                    lockstep.pass_completed()
+                    gradients.take([each for each, count in zip(parameters, users, strict=True) if not count])
+                    sums.collect(last=False)
+                    if isinstance(result, Tensor):
+                        plan.fitted(result.item())
+                busy = plan.next() is not None
+                busy_ranks, *counts = self._sum([busy, *plan.totals.to_floats()])
+                totals = Totals.from_floats(counts)
+        return sums.result(weight / totals.weight if totals.weight else 1), totals
+
+    def _run_pass(
+        self, parameters: list[nn.Parameter], plan: Plan, runner: Runner, total_weight: float
+    ) -> tuple[Tensor | str | None, bool]:
+        """What came of this rank's piece, if it has one, and whether it strayed from the schedule."""
+        self._lockstep.begin_pass()
+        runner.save()
+        result, strayed = None, False
+        if (piece := plan.next()) is not None:
+            # FSDP2 divides by the number of ranks.
+            share = piece.weight * self._units[0].mesh.size() / total_weight
+            try:
+                result = runner.run(plan.data(piece), share, offload=plan.offloads(piece))
+            except Strayed:
+                strayed = True
+        with memory.unlimited():
+            if not self._lockstep.can_follow:
+                raise RuntimeError(f"One of FSDP2's collectives failed, so the step cannot go on.\n{result}")
+            if strayed or isinstance(result, str):
+                self._reset()
+                gradients.take(parameters)
+                runner.undo()  # now, because following needs memory too
+            self._lockstep.follow()
+            self._reset()
+        return result, strayed
+
+    def _reset(self) -> None:
+        self._root.reset_iter_state()
+        for unit in self._units:
+            unit.forget_gradients()
+
+    def _sum(self, values: list[float]) -> list[float]:
+        if self.group() is None:
+            return values
+        message = torch.tensor(values, dtype=torch.float64, device=self._units[0].device)
+        dist.all_reduce(message, group=self.group())
+        return message.tolist()
+
+    def _start(self, survey: Survey) -> None:
+        if self._units:
+            return
+        inside = {id(parameter) for parameter in self._root.parameters()}
+        if any(id(parameter) not in inside for parameter in survey.trainable):
+            raise ValueError(
+                "StepGuard needs fully_shard applied to the root module, not only to its layers."
+            )
+        units = private.FsdpUnit.all_under(self._root)
+        self._root.reset_iter_state()
+        _check(units, self._root)
+        self._units += units
+
+
+def _check(units: list[private.FsdpUnit], root: nn.Module) -> None:
+    sharded = {id(parameter) for unit in units for parameter in unit.parameters}
+    for name, parameter in root.named_parameters():
+        if parameter.requires_grad and id(parameter) not in sharded:
+            raise ValueError(f"StepGuard averages every gradient, but fully_shard was told to ignore {name}.")
+    for unit in units:
+        mesh = unit.mesh
+        meshes = [parameter.device_mesh for parameter in unit.parameters]  # type: ignore[attr-defined]
+        if any(each.size() != mesh.size() for each in [*meshes, units[0].mesh]) or (
+            mesh.ndim > 1 and mesh.size() != dist.get_world_size()
+        ):
+            raise ValueError(
+                "StepGuard cannot guard FSDP2 together with tensor, expert or pipeline parallelism, whose "
+                "collectives would stop pairing up. Shard every module over the same ranks."
+            )
+        if unit.shards == 1 < mesh.size():
+            raise ValueError("This mesh replicates the model without sharding it. Use DDP with StepGuard.")
+        if unit.reshards_to_smaller_mesh:
+            raise ValueError(
+                "StepGuard needs reshard_after_forward to be True or False, not a number of ranks."
+            )

@@ -1,0 +1,245 @@
+"""The object that users hold."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from relit.faults.diagnose import diagnose
+from relit.faults.fault import OUT_OF_MEMORY
+from relit.rank import memory
+from relit.rank.context import context
+from relit.torch.guard import gradients, private
+from relit.torch.guard.attempt import LossFunction, Rollback, Runner
+from relit.torch.guard.batches import Reader
+from relit.torch.guard.gradients import Gradients
+from relit.torch.guard.outcome import Outcome, SampleDoesNotFit, Totals
+from relit.torch.guard.pieces import Measure, Split, Splitter
+from relit.torch.guard.plan import Experience, Plan
+from relit.torch.guard.replicated import Replicated
+from relit.torch.guard.sharded import Sharded
+from relit.torch.guard.survey import Survey
+from relit.torch.guard.window import Step, Window, default_group
+
+_FORMAT = 1
+
+_log = logging.getLogger("relit.torch.guard")
+
+
+class StepGuard:
+    """Completes a training step even when a batch does not fit in one rank's memory.
+
+    Args:
+        model: A plain module, DDP or FSDP2, holding every parameter that the loss trains.
+        scaler: The `GradScaler`, if there is one. Gradients are left scaled, for `scaler.step`.
+        split: Takes a batch and returns its halves, in order. For batches that the guard cannot read.
+        count: The number of samples in a batch, where `split` is given and `len` would not tell.
+        weight: What a batch's loss is a mean over, such as its tokens. The default is its samples.
+        on_unfit: For a sample that does not fit even alone: "drop" it, or "raise" on every rank.
+        offload_dir: Where a CPU rank writes such a sample's activations. The default is TMPDIR.
+        group: The process group of a plain module, if not the default one.
+        bucket_cap_mb: As in DDP. The default is the DDP wrapper's, or 25.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        scaler: Any = None,
+        split: Split | None = None,
+        count: Measure | None = None,
+        weight: Measure | None = None,
+        on_unfit: Literal["drop", "raise"] = "drop",
+        offload_dir: str | os.PathLike[str] | None = None,
+        group: Any = None,
+        bucket_cap_mb: float | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"StepGuard takes a torch.nn.Module, not {type(model).__name__}.")
+        if on_unfit not in ("drop", "raise"):
+            raise ValueError(f'on_unfit must be "drop" or "raise", not {on_unfit!r}.')
+        if scaler is not None and not callable(getattr(scaler, "scale", None)):
+            raise TypeError(f"scaler= takes a torch.amp.GradScaler, not {type(scaler).__name__}.")
+        if offload_dir is not None and not os.path.isdir(offload_dir):
+            raise ValueError(f"offload_dir={os.fspath(offload_dir)!r} is not a directory. Create it first.")
+        if bucket_cap_mb is not None and not 0 < bucket_cap_mb < math.inf:
+            raise ValueError(f"bucket_cap_mb must be a positive number, not {bucket_cap_mb!r}.")
+        self._model = model
+        self._scaler = scaler
+        self._on_unfit = on_unfit
+        self._offload_dir = offload_dir
+        self._reader = Reader()
+        self._splitter = Splitter(self._reader, split, count, weight)
+        self._experience = Experience()
+        self._rollback = Rollback()
+        self._window: Window | None = None
+        self._warned_of_norms = False
+        self._dropped_here = 0
+
+        survey = Survey(model)
+        survey.check_is_built()
+        if not survey.parameters:
+            raise ValueError("StepGuard needs a model that has parameters.")
+        root = next(filter(private.is_fsdp, survey.modules), None)
+        bucket_bytes = None if bucket_cap_mb is None else math.ceil(bucket_cap_mb * 2**20)
+        if root is not None and group is not None:
+            raise ValueError("group= is for a plain module. FSDP2 takes its ranks from its mesh.")
+        self._engine = Replicated(survey, group, bucket_bytes) if root is None else Sharded(survey, root)
+
+    def backward(
+        self,
+        loss_fn: LossFunction,
+        batch: Any,
+        *,
+        accumulate: bool = False,
+        split: Split | None = None,
+        count: Measure | None = None,
+        weight: Measure | None = None,
+    ) -> Outcome:
+        """Leave on every rank the gradient of the mean loss over all ranks' samples.
+
+        `loss_fn(piece)` returns the mean loss of a piece of the batch, and may be called more than once.
+        With `accumulate=True` the step stays open, and the next call without it averages over all of them.
+        Every rank must make that call; one with no data passes None. If this raises, the gradients and
+        the window are as they were, except that `SampleDoesNotFit` ends the window.
+        """
+        if not callable(loss_fn):
+            raise TypeError("backward(loss_fn, batch) takes a function that computes the loss, not the loss.")
+        call = context()
+        call.heartbeat()
+        with memory.unlimited():
+            survey = Survey(self._model)
+            parameters = self._engine.trainable(survey)
+            if not parameters:
+                raise ValueError("No parameter of this model requires a gradient.")
+            splitter = self._splitter.overridden(split, count, weight)
+            plan = Plan(splitter.whole(batch), splitter, Experience() if call.probe else self._experience)
+            device = self._engine.device(survey)
+            runner = Runner(loss_fn, survey, self._rollback, self._scaler, self._offload_dir, device)
+            self._forget_abandoned_window()
+
+        found = [parameter.grad for parameter in parameters]
+        try:
+            gradients.take(parameters)
+            nothing: Gradients = [None] * len(parameters)
+            step = self._window.resume(parameters, found) if self._window else Step(Totals(), nothing, found)
+            mean, totals = self._engine.backward(survey, plan, runner, step, accumulate=accumulate)
+        except BaseException:
+            gradients.put(parameters, found)
+            raise
+
+        with memory.unlimited():
+            if not call.probe:
+                self._experience = plan.experience()
+            if self._scaler is not None and not plan.pieces:
+                self._scaler.scale(torch.zeros((), device=device))  # `step` fails if this was never called
+            if plan.unfit is not None:
+                step.unfit = f"sample {plan.dropped_indices[-1]}: {_error_line(plan.unfit)}"
+            self._leave_gradients(parameters, mean, step, totals, accumulate)
+            # Only now, because a warning that is set to raise must not leave peers waiting.
+            self._report(survey, plan)
+        return Outcome(
+            should_step=totals.weight > 0 and not accumulate,
+            loss=totals.weighted_loss / totals.weight if totals.weight else math.nan,
+            samples=totals.samples,
+            dropped=totals.dropped,
+            pieces=plan.pieces,
+            dropped_indices=plan.dropped_indices,
+            faults=plan.faults,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """What this rank has learned about its memory, as plain values. An open window is not part of it."""
+        return {
+            "format": _FORMAT,
+            **dataclasses.asdict(self._experience),
+            "lists_are_fields": self._reader.lists_are_fields,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to a saved state, and abandon any open window."""
+        if (
+            not isinstance(state, Mapping)
+            or state.get("format") != _FORMAT
+            or self.state_dict().keys() - state
+        ):
+            raise ValueError(
+                f"This is not a StepGuard state of format {_FORMAT}. If a newer relit wrote it, upgrade."
+            )
+        self._experience = Experience(
+            **{each.name: state[each.name] for each in dataclasses.fields(Experience)}
+        )
+        self._reader.lists_are_fields = state["lists_are_fields"]
+        if self._window is not None:
+            self._window.discard()
+            self._window = None
+
+    def _forget_abandoned_window(self) -> None:
+        if self._window is not None and (self._window.is_from_another_group() or self._window.was_zeroed()):
+            self._window.discard()
+            self._window = None
+
+    def _leave_gradients(
+        self, parameters: list[nn.Parameter], mean: Gradients, step: Step, totals: Totals, accumulate: bool
+    ) -> None:
+        self._window = None
+        if accumulate:
+            gradients.put(parameters, mean)
+            self._window = Window(parameters, step, totals)
+        elif totals.dropped and self._on_unfit == "raise":
+            gradients.put(parameters, step.prior)
+            raise self._unfit_error(step.unfit)
+        else:
+            gradients.add(step.prior, mean)
+            gradients.put(parameters, step.prior)
+
+    def _unfit_error(self, unfit: str | None) -> SampleDoesNotFit:
+        reports = [(_rank(), unfit)]
+        if (group := self._engine.group()) is not None:
+            reports *= group.size()
+            dist.all_gather_object(reports, reports[0], group=group)
+        rank, reason = next(report for report in reports if report[1] is not None)
+        error = SampleDoesNotFit(
+            f"A sample does not fit on rank {rank}, even alone and with its activations offloaded. Give the "
+            f'rank more memory, or pass on_unfit="drop" to go on without it. It is {reason}'
+        )
+        error.fault = dataclasses.replace(diagnose(str(reason)), rank=rank, message=str(error))
+        return error
+
+    def _report(self, survey: Survey, plan: Plan) -> None:
+        for fault in plan.faults:
+            _log.info("Rank %d survived an out-of-memory:\n%s", _rank(), fault)
+        if plan.pieces > 1 and not self._warned_of_norms and any(norm.training for norm in survey.norms):
+            self._warned_of_norms = True
+            warnings.warn(
+                "StepGuard split a batch, so BatchNorm took its statistics from each piece, and the "
+                "gradient differs from the whole batch's. GroupNorm and LayerNorm are not affected.",
+                stacklevel=3,
+            )
+        if plan.unfit is not None and self._on_unfit == "drop":
+            self._dropped_here += len(plan.dropped_indices)  # also keeps Python from hiding repeats
+            warnings.warn(
+                f"StepGuard dropped the samples at {plan.dropped_indices} of rank {_rank()}'s batch "
+                f"({self._dropped_here} so far): they do not fit even alone and with their activations "
+                f"offloaded. {_error_line(plan.unfit)}",
+                stacklevel=3,
+            )
+
+
+def _rank() -> int:
+    return context().rank if default_group() is None else dist.get_rank()
+
+
+def _error_line(traceback: str) -> str:
+    """The line of a traceback that tells of the out-of-memory."""
+    lines = [line for line in traceback.splitlines() if line and not line.startswith(" ")]
+    return next((line for line in reversed(lines) if diagnose(line).kind in OUT_OF_MEMORY), lines[-1])
