@@ -59,7 +59,7 @@ class Buckets:
 def _group(
     parameters: Sequence[nn.Parameter], capacity_bytes: int
 ) -> list[tuple[torch.device, torch.dtype, list[int]]]:
-    full = []
+    full: list[tuple[torch.device, torch.dtype, list[int]]] = []
     filling: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     filled_bytes: dict[tuple[torch.device, torch.dtype], int] = {}
     # Backward reaches the last parameters first.
@@ -147,7 +147,7 @@ class Reduction:
         self._buckets.tally.copy_(torch.tensor(tally, dtype=self._buckets.tally.dtype, device="cpu"))
         self._send(gradients, weight)
         self._wait()
-        return self._buckets.tally.tolist()
+        return list(self._buckets.tally.tolist())
 
     @torch.no_grad()
     def _send(self, gradients: dict[int, Tensor | None], weight: float) -> None:
