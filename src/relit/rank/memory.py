@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import resource
 import threading
 from collections.abc import Iterator
@@ -100,3 +101,32 @@ def _apply() -> None:
     if hard != resource.RLIM_INFINITY:
         soft = min(soft, hard)
     resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def cache_thread_stacks() -> None:
+    """Leave the C library some spare thread stacks, so that a process group's do not eat the budget."""
+    gate = threading.Event()
+    threads = [threading.Thread(target=gate.wait) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    gate.set()
+    for thread in threads:
+        thread.join()
+
+
+def exempt_thread_stack() -> None:
+    """Keep the stack of one of relit's own threads out of the budget."""
+    global _baseline_bytes
+    stack_bytes = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    if _budget_bytes is not None:
+        with _lock:
+            _baseline_bytes += stack_bytes if stack_bytes > 0 else 8 << 20
+            _apply()
+
+
+def _unlock_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)

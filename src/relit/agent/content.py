@@ -1,0 +1,107 @@
+"""The content store: files named by their digests, and the project copies that are made from them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+from relit.agent.services import Services
+from relit.wire import frames
+from relit.wire.frames import Message
+from relit.wire.peer import Answer
+from relit.wire.recipe import ACTIVE_PROJECTS, CONTENT, Manifest, batches, digest_of
+
+
+class Content:
+    def __init__(self, folder: str, services: Services) -> None:
+        self._folder = Path(folder).resolve()
+        self._store = self._folder / CONTENT
+        self._store.mkdir(exist_ok=True)
+        self._services = services
+        self._active: dict[str, dict[str, str]] = {}
+        self._activating = asyncio.Lock()
+        self._publish()
+
+    def path_of(self, digest: str) -> Path:
+        if not re.fullmatch(r"[0-9a-f]+", digest):
+            raise ValueError(f"{digest!r} is not a digest.")
+        return self._store / digest
+
+    def home_of(self, root: str) -> str:
+        """Where the copy of a project lies. It keeps its own name, which code sometimes relies on."""
+        return str(self._folder / "code" / digest_of(root.encode())[:8] / (os.path.basename(root) or "project"))
+
+    async def op_missing(self, message: Message, body: memoryview) -> Answer:
+        present = set(await asyncio.to_thread(os.listdir, self._store))
+        return {"digests": [digest for digest in message["digests"] if digest not in present]}, ()
+
+    async def op_store(self, message: Message, body: memoryview) -> Answer:
+        await asyncio.to_thread(self._write, message["digests"], frames.split(body))
+        return {}, ()
+
+    async def op_spread(self, message: Message, body: memoryview) -> Answer:
+        """Give every other host what it lacks of these digests, then put these manifests in force on all."""
+        others = [host.id for host in self._services.hosts if host.id != self._services.host_id]
+        await asyncio.gather(self.op_activate(message, body), *(self._bring(other, message) for other in others))
+        return {}, ()
+
+    async def op_activate(self, message: Message, body: memoryview) -> Answer:
+        async with self._activating:
+            for digest in message["manifests"]:
+                await asyncio.to_thread(self._activate, digest)
+        return {}, ()
+
+    async def _bring(self, host_id: str, message: Message) -> None:
+        ask = self._services.ask
+        missing = (await ask(host_id, "content", "missing", digests=message["digests"]))[0]["digests"]
+        sizes = await asyncio.to_thread(lambda: {digest: self.path_of(digest).stat().st_size for digest in missing})
+        for batch in batches(sizes):
+            parts = await asyncio.to_thread(self._read, batch)
+            await ask(host_id, "content", "store", frames.join(parts), digests=batch)
+        await ask(host_id, "content", "activate", manifests=message["manifests"])
+
+    def _read(self, digests: list[str]) -> list[list[bytes]]:
+        return [[self.path_of(digest).read_bytes()] for digest in digests]
+
+    def _write(self, digests: list[str], parts: list[memoryview]) -> None:
+        for digest, part in zip(digests, parts, strict=True):
+            partial = self._folder / f"partial-{digest}-{id(parts)}"
+            partial.write_bytes(part)
+            partial.replace(self.path_of(digest))
+
+    def _activate(self, digest: str) -> None:
+        manifest = Manifest.decode(self.path_of(digest).read_bytes())
+        home = manifest.root if manifest.in_place else self.home_of(manifest.root)
+        earlier = self._active.get(manifest.root)
+        if earlier and earlier["manifest"] == digest:
+            return
+        if not manifest.in_place:
+            before = Manifest.decode(self.path_of(earlier["manifest"]).read_bytes()).files if earlier else {}
+            self._write_copy(Path(home), manifest, before)
+        self._active[manifest.root] = {"manifest": digest, "home": home}
+        self._publish()
+
+    def _write_copy(self, home: Path, manifest: Manifest, before: dict[str, str]) -> None:
+        for name in before.keys() - manifest.files.keys():
+            with contextlib.suppress(OSError):
+                # What a rank has written there is not ours to delete.
+                if digest_of((home / name).read_bytes()) == before[name]:
+                    (home / name).unlink()
+        executables = set(manifest.executables)
+        partial = self._folder / "partial-copy"
+        for name, digest in manifest.files.items():
+            if before.get(name) != digest:
+                (home / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.path_of(digest), partial)
+                partial.chmod(0o755 if name in executables else 0o644)
+                partial.replace(home / name)
+
+    def _publish(self) -> None:
+        partial = self._folder / "partial-projects"
+        partial.write_text(json.dumps(self._active))
+        partial.replace(self._folder / ACTIVE_PROJECTS)

@@ -1,0 +1,49 @@
+"""Why a rank's process ended."""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+
+from relit.faults.diagnose import advice_for, diagnose
+from relit.faults.fault import Fault, Kind
+from relit.spec.quantities import format_bytes
+from relit.system import cgroups
+
+_LAST_WORDS = 2000
+
+
+def fault_of(code: int | None, last_words: str, *, kernel_killed: bool) -> Fault:
+    """`code` is the exit code, or minus the signal. `last_words` is what the process wrote just before."""
+    if code == -signal.SIGKILL and kernel_killed:
+        limit = cgroups.memory_limit_bytes()
+        within = f" The limit is {format_bytes(limit)}." if limit else ""
+        message = f"The kernel killed the process because the host ran out of memory.{within}"
+        return Fault(Kind.HOST_OOM, message=message, capacity_bytes=limit, advice=advice_for(Kind.HOST_OOM))
+    if code == -signal.SIGTERM:
+        return Fault(Kind.PREEMPTED, message="The process was ended by SIGTERM.")
+    if code == -signal.SIGKILL:
+        # It had no say in this, so its last words are beside the point.
+        return Fault(Kind.CRASH, message="The process was killed by SIGKILL, from outside relit.")
+
+    how = _describe(code)
+    told = diagnose(last_words)
+    if told.kind not in (Kind.OTHER, Kind.CRASH):
+        return dataclasses.replace(told, message=f"{told.message}\n{how}")
+    if code == -signal.SIGBUS:
+        message = f"{how} That is how a write to a full /dev/shm ends."
+        return Fault(Kind.SHARED_MEMORY, message=message, advice=advice_for(Kind.SHARED_MEMORY))
+    # faulthandler ends its report with a long list that says nothing about the cause.
+    words = last_words.partition("\nExtension modules:")[0].strip()
+    start = max(words.rfind("Fatal Python error") - 400, 0) if "Fatal Python error" in words else -_LAST_WORDS
+    words = words[start:][:_LAST_WORDS]
+    return Fault(Kind.CRASH, message=f"{how} Its last output:\n{words}" if words else how)
+
+
+def _describe(code: int | None) -> str:
+    if code is None:
+        return "The process ended."
+    if code >= 0:
+        return f"The process exited with code {code}."
+    known = {member.value: member.name for member in signal.Signals}
+    return f"The process was ended by {known.get(-code, f'signal {-code}')} ({signal.strsignal(-code)})."

@@ -1,0 +1,49 @@
+"""The lead's side of each host, its own included."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator, Sequence
+
+from relit.agent.supervisor import Supervisor
+from relit.wire import frames
+from relit.wire.frames import Message
+from relit.wire.peer import Peer
+from relit.wire.plan import Host, Plan
+
+
+class Member:
+    def __init__(self, host: Host, route: Peer | Supervisor) -> None:
+        self.host = host
+        self.route = route
+        #: Empty until the host has joined, so that what it says under older numbers is dropped.
+        self.ranks = range(0)
+
+    def send(self, message: Message, body: memoryview = frames.EMPTY) -> None:
+        if isinstance(self.route, Peer):
+            self.route.send(message, (body,))
+        else:
+            self.route.handle(message, body)
+
+    async def join(self, plan: Plan, renumber: bool) -> list[int]:
+        """Returns the host's free ports."""
+        if isinstance(self.route, Peer):
+            reply = (await self.route.request({"type": "join", "plan": plan.to_json(), "renumber": renumber}))[0]
+        else:
+            reply = (await self.route.join(plan, renumber))[0]
+        return list(reply["ports"])
+
+
+def split_by_member(members: Sequence[Member], ranks: Sequence[int]) -> Iterator[tuple[Member, list[int] | None]]:
+    """Each member's share of some ranks, or None where that is all of its own. `members` is in rank order."""
+    ordered = ranks if isinstance(ranks, range) else sorted(ranks)
+    position = 0
+    while position < len(ordered):
+        index = bisect.bisect_right(members, ordered[position], key=lambda member: member.ranks.start) - 1
+        if index < 0 or ordered[position] not in members[index].ranks:
+            position += 1
+            continue
+        member = members[index]
+        end = bisect.bisect_left(ordered, member.ranks.stop, position)
+        yield member, None if end - position == len(member.ranks) else list(ordered[position:end])
+        position = end

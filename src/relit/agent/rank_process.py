@@ -1,0 +1,166 @@
+"""The agent's side of one rank's process: its channels, its output, its stacks and its end."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+
+from relit.agent import deaths
+from relit.agent.children import Children, in_background
+from relit.agent.output import Output
+from relit.agent.template import Template
+from relit.faults.fault import Fault
+from relit.system import cgroups, processes, signals
+from relit.wire import shared
+from relit.wire.frames import Message
+from relit.wire.peer import Peer
+
+#: Output older than this did not cause a death.
+_LAST_WORDS_S = 5.0
+_OWN_FRAME = re.compile(r'^  File ".*/relit/rank/.*\n?|^  File "<string>", line 1 .*\n?', re.MULTILINE)
+
+
+class RankProcess:
+    def __init__(
+        self,
+        children: Children,
+        on_message: Callable[[RankProcess, Message, memoryview], None],
+        on_output: Callable[[RankProcess, int, bytes], None],
+        on_death: Callable[[RankProcess, Fault], None],
+    ) -> None:
+        self.rank = 0
+        self.pid: int | None = None
+        self.started = False
+        #: The attempts that it is in, each with its arguments, which it may have mapped.
+        self.attempts: dict[str, memoryview] = {}
+        self.main_attempt: str | None = None
+        self.call_began_at = 0.0
+        #: The variables and the directory that it was last given, and whether its place has changed since.
+        self.variables: dict[str, str] = {}
+        self.directory: str | None = None
+        self.outdated = False
+        self.assign_timer: asyncio.TimerHandle | None = None
+        self.gone = asyncio.Event()
+        self.output = Output(lambda stream, data: on_output(self, stream, data))
+        self.main, self.control = Peer(shared.allocate), Peer(shared.allocate)
+        self._children = children
+        self._on_death = on_death
+        self._exited = False
+        self._stacks = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed when the process has gone
+        self._oom_kills = cgroups.oom_kills()
+        self._their_ends: list[int] = []
+        for peer in (self.main, self.control):
+            peer.on_message = lambda message, body: on_message(self, message, body)
+            peer.on_close = self._cut_off
+            ours, theirs = socket.socketpair()
+            self._their_ends.append(theirs.detach())
+            in_background(self._connect(peer, ours))
+
+    def start(self, template: Template | None) -> None:
+        descriptors = [*self._their_ends, *self.output.child_ends]
+        if template is None:
+            self._forked(None)
+        else:
+            template.fork([*descriptors, self._stacks.fileno()], self._forked)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    def signal(self, number: int) -> None:
+        if self.pid is not None and not self._exited:
+            processes.kill(self.pid, number)
+
+    def kill(self) -> None:
+        self.signal(9)
+
+    def is_stopped(self) -> bool:
+        process = processes.describe(self.pid) if self.pid else None
+        return process is not None and process.state in "Tt"
+
+    async def stack(self) -> str:
+        """The main thread's stack, innermost frame first."""
+        if self.is_stopped():
+            return "  The process is stopped."
+        if self._exited or not self.started:
+            return ""
+        self._stacks.truncate(0)
+        self.signal(signals.DUMP_STACKS)
+        text = b""
+        for _ in range(50):
+            await asyncio.sleep(0.02)
+            before, text = text, b"" if self._exited else os.pread(self._stacks.fileno(), 1 << 20, 0)
+            if text and text == before:
+                break
+        main_thread = text.decode(errors="replace").rstrip().rpartition("(most recent call first):\n")[2]
+        return without_own_frames(main_thread) or "  The process did not answer."
+
+    @staticmethod
+    async def _connect(peer: Peer, connection: socket.socket) -> None:
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: peer, connection)
+
+    def _forked(self, pid: int | None) -> None:
+        self.pid = pid
+        if pid is None:
+            self._exit(None)
+        else:
+            self._children.watch(pid, self._exit)
+
+    def _cut_off(self) -> None:
+        """Without its channels a rank is of no use. Its exit may also have been lost with its template."""
+        if not self._exited:
+            asyncio.get_running_loop().call_later(2, self._make_sure_of_end)
+
+    def _make_sure_of_end(self) -> None:
+        if not self._exited and self.pid is not None:
+            try:
+                os.kill(self.pid, 9)
+            except ProcessLookupError:
+                self._children.exited(self.pid, -9)
+            else:
+                self._cut_off()
+
+    def _exit(self, code: int | None) -> None:
+        if not self._exited:
+            self._exited = True
+            in_background(self._bury(code))
+
+    async def _bury(self, code: int | None) -> None:
+        # What it sent before it died comes first.
+        for _ in range(100):
+            if self.main.closed and self.control.closed:
+                break
+            await asyncio.sleep(0.001)
+        self.main.close()
+        self.control.close()
+        self.output.close()
+        self._stacks.close()
+        self.attempts.clear()
+        words = self.output.last_words(since=max(self.call_began_at, time.monotonic() - _LAST_WORDS_S))
+        self._on_death(self, deaths.fault_of(code, words, kernel_killed=cgroups.oom_kills() > self._oom_kills))
+        if self.pid is not None:
+            await asyncio.to_thread(self._kill_what_it_started, self.pid)
+        self.gone.set()
+
+    def forget_earlier_kills(self) -> None:
+        self._oom_kills = cgroups.oom_kills()
+
+    def _kill_what_it_started(self, pid: int) -> None:
+        def was_started_by_it(process: processes.Process) -> bool:
+            return process.session == pid or (
+                process.parent == os.getpid()
+                and (
+                    processes.has_mark(process.pid, processes.RANK_MARK, str(pid))
+                    or processes.writes_to(process.pid, self.output.inodes)
+                )
+            )
+
+        processes.kill_family(was_started_by_it)
+        processes.kill(pid, group=True)
+
+
+def without_own_frames(stack: str) -> str:
+    return _OWN_FRAME.sub("", stack).rstrip()

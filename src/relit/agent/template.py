@@ -1,0 +1,140 @@
+"""The agent's side of the template."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from relit.agent.children import Children, in_background
+from relit.agent.output import Output
+from relit.faults.kubetorch import StartupError
+from relit.system import processes, python
+from relit.wire.frames import Message
+from relit.wire.peer import Peer
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    interpreter: str
+    environment: dict[str, str]
+    preload: tuple[str, ...]
+    #: What to install if one of `preload` is missing.
+    requirement: str
+    #: The agent's folder, which the template removes if the agent is killed.
+    folder: str
+
+
+class Template:
+    def __init__(self, blueprint: Blueprint, children: Children, on_output: Callable[[int, bytes], None]) -> None:
+        self.alive = True
+        #: Gives whether it can fork, or raises StartupError.
+        self.ready: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self.on_death: Callable[[], None] = lambda: None
+        self._blueprint = blueprint
+        self._children = children
+        self._forking: collections.deque[Callable[[int | None], None]] = collections.deque()
+        self._output = Output(on_output)
+        self._events = Peer()
+        self._events.on_message = self._hear
+        self._events.on_close = self._closed
+        events, their_events = socket.socketpair()
+        self._requests, their_requests = socket.socketpair()
+        theirs = (their_events.fileno(), their_requests.fileno())
+        arguments = (*map(str, theirs), blueprint.folder, *blueprint.preload)
+        try:
+            self.pid = children.start(
+                python.command(blueprint.interpreter, "relit.rank.template", *arguments),
+                lambda code: None,
+                env=blueprint.environment,
+                pass_fds=theirs,
+                stdout=self._output.child_ends[0],
+                stderr=self._output.child_ends[1],
+            )
+        finally:
+            for descriptor in (their_events.detach(), their_requests.detach(), *self._output.child_ends):
+                os.close(descriptor)
+        in_background(asyncio.get_running_loop().connect_accepted_socket(lambda: self._events, events))
+
+    def fork(self, descriptors: Sequence[int], on_pid: Callable[[int | None], None]) -> None:
+        """`on_pid` is called before the new process's exit can be reported. It gets None if none started."""
+        if not self.alive:
+            on_pid(None)
+            return
+        self._forking.append(on_pid)
+        with contextlib.suppress(ConnectionError):
+            socket.send_fds(self._requests, [b"f"], descriptors)
+        if not self.ready.result():
+            self._forking.popleft()(self.pid)
+
+    def kill(self) -> None:
+        self.on_death = lambda: None
+        if self.alive:
+            processes.kill(self.pid)
+
+    def _hear(self, message: Message, body: memoryview) -> None:
+        kind = message["type"]
+        if kind == "forked":
+            self._forking.popleft()(message["pid"])
+        elif kind == "exited":
+            self._children.exited(message["pid"], message["code"])
+        elif kind == "ready":
+            self.ready.set_result(message["forks"])
+        elif kind == "failed":
+            self.ready.set_exception(StartupError(self._explain(message["missing"], message["reason"])))
+
+    def _explain(self, missing: str | None, trace: str) -> str:
+        blueprint = self._blueprint
+        if missing in {module.partition(".")[0] for module in blueprint.preload}:
+            return (
+                f"The worker's Python, {blueprint.interpreter}, cannot import {missing}. "
+                f"Install {blueprint.requirement or missing} there, or use an image that has it."
+            )
+        return f"The worker could not import {', '.join(blueprint.preload)}:\n{trace}"
+
+    def _closed(self) -> None:
+        self.alive = False
+        self._requests.close()
+        self._output.close()
+        if not self.ready.done():
+            words = self._output.last_words(since=0)
+            self.ready.set_exception(StartupError(f"The worker's Python ended while importing libraries.\n{words}"))
+        while self._forking:
+            self._forking.popleft()(None)
+        if self.ready.exception() is None and self.ready.result():
+            self.on_death()
+
+
+class Templates:
+    """Keeps a template ready: the same one while it lives, or a spare where each can make only one rank."""
+
+    def __init__(self, blueprint: Blueprint, children: Children, on_output: Callable[[int, bytes], None]) -> None:
+        self.blueprint = blueprint
+        self._children, self._on_output = children, on_output
+        self._forks = True
+        self._start()
+
+    async def warm(self) -> None:
+        if not self._current.alive:
+            self._start()
+        self._forks = await asyncio.shield(self._current.ready)
+
+    async def take(self) -> Template:
+        if not self._current.alive:
+            self._start()
+        template = self._current
+        if not self._forks:
+            self._start()
+        await asyncio.shield(template.ready)
+        return template
+
+    def close(self) -> None:
+        self._current.kill()
+
+    def _start(self) -> None:
+        self._current = Template(self.blueprint, self._children, self._on_output)
+        self._current.on_death = self._start

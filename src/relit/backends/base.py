@@ -1,0 +1,70 @@
+"""What a back end does: start agents, report on them, reach one, and release them.
+
+Every method blocks, has a deadline, and may be called from any thread. Waiting, shrinking, growing and
+choosing the lead are the gang's business.
+"""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, Protocol, runtime_checkable
+
+from relit.faults.fault import Fault
+from relit.spec.spec import Spec
+from relit.wire.plan import Host
+
+
+@dataclass(frozen=True)
+class Progress:
+    #: The hosts whose agents are listening, in rank order. A replacement takes its forerunner's place.
+    hosts: list[Host] = field(default_factory=list)
+    #: What the rest are waiting for, in the scheduler's words.
+    waiting_for: str | None = None
+    #: Whether that is a queue, in which time does not count against the default `launch_timeout`.
+    queued: bool = False
+
+
+class Allocation(Protocol):
+    """One gang's agents."""
+
+    #: Whether the workers see the client's files at the same paths.
+    shares_files: bool
+    #: The gang's TLS key, or None if only this user can reach the sockets.
+    key: str | None
+    poll_interval_s: float
+
+    def environment(self) -> Mapping[str, str]:
+        """The client's variables that ranks are to inherit."""
+
+    def request(self, spec: Spec, avoid: Collection[str] = ()) -> None:
+        """Ask for whatever workers are missing, on machines not named in `avoid`, and let go of any spare."""
+
+    def poll(self) -> Progress:
+        """Raises LaunchError as soon as it is certain that a requested worker will not come."""
+
+    def connect(self, host: Host) -> socket.socket:
+        """A connected stream to the host's agent, without TLS. Raises OSError if there is none to be had."""
+
+    def explain(self, host: Host, wait_s: float = 0.0) -> Fault | None:
+        """Why a host is gone or going, or None if the scheduler still thinks it well after `wait_s`.
+
+        Raises OSError if the scheduler itself cannot be reached.
+        """
+
+    def discard(self, host: Host) -> None:
+        """Remove a lost host for good, so that the next `request` replaces it."""
+
+    def release(self) -> None:
+        """Remove everything. It may run at interpreter exit, when no thread can be started."""
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """One back end with its options. Equal objects stand for the same place to run."""
+
+    name: ClassVar[str]
+
+    def open(self, gang: str, spec: Spec) -> Allocation:
+        """An allocation with no workers yet. Raises LaunchError for a spec that it could never serve."""

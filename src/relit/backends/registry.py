@@ -1,0 +1,54 @@
+"""Choosing a back end. Each is imported on first use, and a cluster is never picked by guessing."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from relit.backends.base import Backend
+from relit.spec.spelling import unknown
+
+BACKENDS = {"local": "relit.backends.local:Local"}
+
+
+def check_name(name: str) -> None:
+    if name not in BACKENDS:
+        raise ValueError(unknown("back end", name, BACKENDS))
+
+
+def choose(given: str | Backend | None) -> Backend:
+    """The one given, else RELIT_BACKEND, else `[tool.relit]`'s. Its options are `[tool.relit.NAME]`."""
+    if isinstance(given, Backend):
+        return given
+    settings = project_settings()
+    name = given or os.environ.get("RELIT_BACKEND") or settings.get("backend") or "local"
+    check_name(name)
+    make = pkgutil.resolve_name(BACKENDS[name])
+    options = {key.replace("-", "_"): value for key, value in settings.get(name, {}).items()}
+    known = inspect.signature(make).parameters
+    for option in options.keys() - known.keys():
+        raise ValueError(unknown(f"option in [tool.relit.{name}] of pyproject.toml", option, known))
+    backend: Backend = make(**options)
+    return backend
+
+
+def project_settings() -> dict[str, Any]:
+    """`[tool.relit]` from the nearest pyproject.toml above the working directory."""
+    here = Path.cwd()
+    file = next((path for folder in (here, *here.parents) if (path := folder / "pyproject.toml").is_file()), None)
+    data = file.read_bytes() if file else b""
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    if "relit" not in text:
+        return {}
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        return dict(tomllib.loads(text).get("tool", {}).get("relit", {}))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{file} is not valid TOML, so [tool.relit] cannot be read: {error}") from None

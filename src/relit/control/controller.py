@@ -1,0 +1,440 @@
+"""The state machine that runs attempts and recovers from their faults.
+
+Each public method is an event. It appends commands to `commands`, which the lead agent carries out. The
+machine does no I/O and reads time only from the clock that it is given.
+
+Invariants:
+- Every submitted attempt gets exactly one outcome, which is kept until it is acknowledged.
+- An attempt runs at most once, on ranks that were all ready.
+- A fault is reported only when every rank is accounted for, so the root cause has had time to arrive.
+- Every wait has a deadline, except the wait for the user's own code.
+- An event about an attempt that has ended changes nothing.
+
+    QUEUED -> RUNNING -----------------> returned
+                 |-> INSPECTING -.
+                 '---------------+-> STOPPING -> failed or cancelled
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from relit.control.meetings import Meetings
+from relit.control.model import (
+    Admit,
+    Attempt,
+    Command,
+    Ending,
+    Inspect,
+    Interrupt,
+    Kill,
+    Notify,
+    Outcome,
+    Phase,
+    Report,
+    Request,
+    Run,
+    Spawn,
+    Status,
+    Timeouts,
+)
+from relit.control.outcomes import hang_verdict, outcome_of
+from relit.control.roster import Roster
+from relit.faults.fault import Fault, Kind
+
+#: The meeting of all ranks, at which the default process group is formed.
+WORLD = "world"
+
+
+class Controller:
+    def __init__(self, clock: Callable[[], float], timeouts: Timeouts | None = None) -> None:
+        self.commands: collections.deque[Command] = collections.deque()
+        self.timeouts = timeouts or Timeouts()
+        self.roster = Roster(0, 1)
+        self.queued: dict[str, Attempt] = {}
+        self.running: dict[str, Attempt] = {}
+        self.outcomes: dict[str, Outcome] = {}
+        self._clock = clock
+        self._meetings = Meetings()
+        self._pool = False
+        self._generation = 0
+        self._intact = False
+        self._start_deadline = 0.0
+        self._durations_s: dict[str, float] = {}
+
+    # Events from the client
+
+    def reshape(self, workers: int, num_proc: int, *, pool: bool = False, generation: int = 0) -> None:
+        """Number the ranks anew. The agents have already told their processes to leave any call."""
+        for attempt in list(self.running.values()):
+            attempt.verdict = attempt.verdict or Fault(Kind.CRASH, message="The gang changed its shape.")
+            attempt.phase = Phase.STOPPING
+            self._finish(attempt)
+        self.roster, self._pool = Roster(workers, num_proc), pool
+        self._generation = max(self._generation, generation)
+        self._spawn(self.roster.everyone)
+
+    def host_joined(self, ranks: Sequence[int]) -> None:
+        """A new host takes over the numbers of a lost one."""
+        self._spawn(self.roster.having(Status.LOST, ranks))
+
+    def submit(self, request: Request) -> None:
+        """Submitting an attempt again, after a dropped connection, never runs it twice."""
+        if request.id in self.outcomes:
+            self.commands.append(self.outcomes[request.id])
+        elif request.id not in self.queued and request.id not in self.running:
+            self.queued[request.id] = Attempt(request)
+            if self.roster.unready:
+                self._spawn(self.roster.having(Status.BROKEN, self.roster.unready))
+            self._schedule()
+
+    def cancel(self, attempt_id: str) -> None:
+        if attempt_id in self.queued:
+            self._refuse(self.queued[attempt_id], Ending.CANCELLED)
+        elif attempt := self.running.get(attempt_id):
+            attempt.cancelled = True
+            self._stop(attempt)
+        self._schedule()
+
+    def ask_to_stop(self, attempt_id: str, reason: Fault) -> None:
+        """Have an attempt stop at its next commit, if it makes commits. There is no hurry."""
+        attempt = self.running.get(attempt_id)
+        if attempt and attempt.phase is Phase.RUNNING and attempt.saves_on_notice:
+            self.commands.append(Notify(attempt_id, attempt.ranks, reason))
+
+    def acknowledge(self, attempt_id: str) -> None:
+        self.outcomes.pop(attempt_id, None)
+
+    # Events from ranks
+
+    def ready(self, rank: int) -> None:
+        if self.roster.ranks[rank].status is Status.STARTING:
+            self.roster.set_status(rank, Status.READY)
+            self._schedule()
+
+    def start_failed(self, rank: int, reason: str) -> None:
+        if rank in self.roster.changing:
+            self.roster.set_status(rank, Status.BROKEN)
+            for attempt in list(self.queued.values()):
+                self._refuse(attempt, Ending.START_FAILED, reason)
+
+    def returned(self, rank: int, attempt_id: str, result: Any) -> None:
+        attempt = self.running.get(attempt_id)
+        if attempt is None:
+            return
+        if attempt.phase is Phase.STOPPING:
+            if attempt.side:
+                self._account(attempt, rank)
+            return
+        attempt.results[rank] = result
+        attempt.alive_at = self._clock()
+        if len(attempt.results) == len(attempt.ranks):
+            self._finish(attempt)
+            self._schedule()
+        elif self._meetings:
+            self._close_hopeless_meeting(attempt)
+
+    def raised(self, rank: int, attempt_id: str, report: Report | None, stack: str | None = None) -> None:
+        """`report` is None for an error that relit provoked."""
+        if attempt := self.running.get(attempt_id):
+            if report:
+                attempt.reports.setdefault(rank, report)
+            if stack:
+                attempt.stacks.setdefault(rank, stack)
+            self._stop(attempt)
+            if attempt.side:
+                self._account(attempt, rank)
+
+    def settled(self, rank: int, attempt_id: str, *, usable: bool) -> None:
+        """The rank has left an interrupted call and cleaned up, or found that it cannot."""
+        attempt = self.running.get(attempt_id)
+        if attempt is None or attempt.phase is not Phase.STOPPING or rank not in attempt.awaited:
+            return
+        if not usable:
+            self._kill([rank])
+        elif self.roster.ranks[rank].status is not Status.KILLING:
+            self._account(attempt, rank)
+
+    def died(self, rank: int, fault: Fault, stack: str | None = None) -> None:
+        status = self.roster.ranks[rank].status
+        if status is not Status.LOST:
+            self._spawn([rank])
+        self._lose_processes([rank], None if status is Status.KILLING else fault, stack)
+
+    def inspected(self, rank: int, attempt_id: str, stack: str, *, stopped: bool) -> None:
+        attempt = self.running.get(attempt_id)
+        if attempt and attempt.phase is Phase.INSPECTING and rank in attempt.awaited:
+            attempt.awaited.remove(rank)
+            attempt.stacks[rank] = stack
+            if stopped:
+                attempt.stopped.append(rank)
+            if not attempt.awaited:
+                self._stop(attempt)
+
+    def meet(self, rank: int, attempt_id: str, key: str, size: int, value: Any) -> None:
+        attempt = self.running.get(attempt_id)
+        if attempt is None or attempt.phase is Phase.STOPPING:
+            self.commands.append(Admit([rank], key, refusal=""))
+            return
+        attempt.alive_at = self._clock()
+        self.commands += self._meetings.arrive(key, size, rank, attempt_id, value)
+        self._close_hopeless_meeting(attempt)
+
+    def alive(self, rank: int) -> None:
+        if attempt := self.roster.ranks[rank].main:
+            attempt.alive_at = self._clock()
+
+    def saving(self, attempt_id: str) -> None:
+        """The attempt will stop and save by itself when it gets a notice."""
+        if attempt := self.running.get(attempt_id):
+            attempt.saves_on_notice = True
+
+    def committed(self, attempt_id: str, number: int) -> None:
+        if attempt := self.running.get(attempt_id):
+            attempt.commit = number if attempt.commit is None else max(number, attempt.commit)
+            attempt.alive_at = self._clock()
+
+    def noticed(self, rank: int, fault: Fault, *, handled: bool) -> None:
+        """A rank was told to stop. `handled` says that the user's code has a handler of its own for that."""
+        attempts = self._attempts_on([rank])
+        if not attempts and not handled:
+            self._kill([rank])
+        for attempt in attempts:
+            self._notify(attempt, fault)
+            if not attempt.saves_on_notice and not handled:
+                self._stop(attempt)
+
+    # Events about hosts and time
+
+    def host_leaving(self, ranks: Sequence[int], fault: Fault) -> None:
+        """A host got a pre-emption notice. Its attempts have the grace period, and no more start there."""
+        for rank in ranks:
+            self.roster.set_status(rank, Status.LOST)
+        for attempt in self._attempts_on(ranks):
+            self._notify(attempt, fault)
+        self._schedule()
+
+    def host_lost(self, ranks: Sequence[int], fault: Fault) -> None:
+        for rank in ranks:
+            self.roster.set_status(rank, Status.LOST)
+        self._lose_processes(ranks, fault, None)
+
+    def next_deadline(self) -> float | None:
+        """When `tick` is next due."""
+        deadlines = [due for attempt in self.running.values() if (due := self._due(attempt)) is not None]
+        deadlines += [attempt.deadline for attempt in self.queued.values() if attempt.deadline is not None]
+        if self.roster.changing:
+            deadlines.append(self._start_deadline)
+        return min(deadlines, default=None)
+
+    def tick(self) -> None:
+        now = self._clock()
+        for attempt in list(self.running.values()):
+            due = self._due(attempt)
+            if due is not None and due <= now:
+                self._expire(attempt)
+        if self._start_deadline <= now:
+            for rank in sorted(self.roster.changing):
+                self.start_failed(rank, f"Rank {rank} did not start in {self.timeouts.start_s:g} s.")
+        self._schedule()
+
+    # Starting
+
+    def _schedule(self) -> None:
+        for attempt in list(self.queued.values()):
+            attempt.deadline = None
+            if attempt.request.restart == "idle" and self.running:
+                continue
+            if attempt.request.restart:
+                attempt.request.restart = None
+                self._restart()
+            self._try_to_start(attempt)
+
+    def _restart(self) -> None:
+        for attempt in self.running.values():
+            if attempt.phase is not Phase.STOPPING:
+                attempt.verdict = Fault(Kind.CRASH, message="Another call replaced the ranks' processes.")
+                self._stop(attempt)
+        self._kill(self.roster.everyone)
+
+    def _try_to_start(self, attempt: Attempt) -> None:
+        request, roster = attempt.request, self.roster
+        ranks = roster.choose(request)
+        unready = roster.unready.intersection(ranks) if roster.unready else ()
+        needs_instance = request.instance is not None and not request.builds
+        if not ranks:
+            return self._refuse(attempt, Ending.STATE_LOST if needs_instance else Ending.WORKERS_MISSING)
+        if needs_instance and request.instance not in roster.whole and request.workers != "ready":
+            if not any(other.request.builds for other in (*self.queued.values(), *self.running.values())):
+                self._refuse(attempt, Ending.STATE_LOST)
+            return None
+        if roster.having(Status.LOST, unready):
+            return self._refuse(attempt, Ending.WORKERS_MISSING)
+        if unready:
+            return self._spawn(roster.having(Status.BROKEN, unready))
+        holders = {holder for rank in ranks if (holder := roster.ranks[rank].main)}
+        if any(holder.phase is Phase.STOPPING for holder in holders):
+            return None
+        patience = max((self._patience(request, holder) for holder in holders), default=0.0)
+        if holders and patience > self._clock():
+            attempt.deadline = patience
+            return None
+        return self._start(attempt, ranks, side=bool(holders))
+
+    def _patience(self, request: Request, holder: Attempt) -> float:
+        """Until when a request waits for the main threads, so that a poll does not push training aside."""
+        if holder.request.label == request.label:
+            return 0.0
+        usual_s = self._durations_s.get(holder.request.label, 0.0)
+        expected_s = 2 * usual_s if usual_s < 3 * self.timeouts.overlap_s else 0.0
+        return holder.started_at + max(self.timeouts.overlap_s, expected_s)
+
+    def _start(self, attempt: Attempt, ranks: Sequence[int], *, side: bool) -> None:
+        request = attempt.request
+        self.running[request.id] = self.queued.pop(request.id)
+        attempt.phase, attempt.ranks, attempt.side = Phase.RUNNING, ranks, side
+        attempt.started_at = attempt.alive_at = self._clock()
+        for number in ranks:
+            rank = self.roster.ranks[number]
+            rank.attempts += 1
+            if not side:
+                rank.main = attempt
+        if request.builds and request.instance:
+            self.roster.whole.discard(request.instance)
+        intact = None
+        if self._pool and not side:
+            intact = True
+        elif not side and len(ranks) == len(self.roster.ranks):
+            intact, self._intact = self._intact, True
+        self.commands.append(Run(request, ranks, side, self._generation, intact))
+
+    def _spawn(self, ranks: Sequence[int]) -> None:
+        if ranks:
+            for rank in ranks:
+                self.roster.set_status(rank, Status.STARTING)
+            self._start_deadline = self._clock() + self.timeouts.start_s
+            self._intact = False
+            self._outdate_groups()
+            self.commands.append(Spawn(ranks))
+
+    def _outdate_groups(self) -> None:
+        self._generation += not self._pool
+
+    # Stopping
+
+    def _attempts_on(self, ranks: Iterable[int]) -> list[Attempt]:
+        return [each for each in self.running.values() if any(rank in each.ranks for rank in ranks)]
+
+    def _notify(self, attempt: Attempt, fault: Fault) -> None:
+        if attempt.phase is Phase.RUNNING and attempt.verdict is None:
+            attempt.verdict = fault
+            attempt.deadline = self._clock() + self.timeouts.grace_s
+            self.commands.append(Notify(attempt.request.id, attempt.ranks, fault))
+
+    def _stop(self, attempt: Attempt) -> None:
+        if attempt.phase is Phase.STOPPING:
+            return
+        if attempt.phase is Phase.INSPECTING:
+            attempt.verdict = hang_verdict(attempt)
+        attempt.phase = Phase.STOPPING
+        attempt.awaited = set(attempt.ranks) - attempt.replaced
+        if attempt.side:
+            attempt.awaited -= attempt.results.keys()
+            attempt.deadline = self._clock() + self.timeouts.side_release_s
+        else:
+            attempt.deadline = self._clock() + self.timeouts.release_s
+            self._outdate_groups()
+        attempt.results.clear()
+        self.commands.append(Interrupt(attempt.request.id, sorted(attempt.awaited), attempt.side))
+        self.commands += self._meetings.turn_away(attempt.request.id, "")
+        self._kill(attempt.stopped)
+
+    def _kill(self, ranks: Iterable[int], *, inspect: bool = False) -> None:
+        if doomed := self.roster.having(Status.READY, ranks):
+            for rank in doomed:
+                self.roster.set_status(rank, Status.KILLING)
+                self.roster.forget_process(rank)
+            self._start_deadline = self._clock() + self.timeouts.start_s
+            self.commands.append(Kill(doomed, inspect))
+
+    def _lose_processes(self, ranks: Sequence[int], fault: Fault | None, stack: str | None) -> None:
+        for rank in ranks:
+            self.roster.forget_process(rank)
+        for attempt in self._attempts_on(ranks):
+            lost = [rank for rank in ranks if rank in attempt.ranks and rank not in attempt.replaced]
+            if not lost:
+                continue
+            attempt.replaced.update(lost)
+            if stack:
+                attempt.stacks.setdefault(lost[0], stack)
+            if fault or attempt.phase is not Phase.STOPPING:
+                ended = Fault(Kind.CRASH, rank=lost[0], message="The process was replaced during the call.")
+                attempt.reports.setdefault(lost[0], Report(fault or ended, died=True))
+            self._stop(attempt)
+            self._account(attempt, *lost)
+        self._schedule()
+
+    def _account(self, attempt: Attempt, *ranks: int) -> None:
+        attempt.awaited.difference_update(ranks)
+        if not attempt.awaited and attempt.request.id in self.running:
+            self._finish(attempt)
+            self._schedule()
+
+    def _due(self, attempt: Attempt) -> float | None:
+        timeout_s = attempt.request.hang_timeout_s
+        if attempt.deadline is None and timeout_s is not None and not attempt.side:
+            return attempt.alive_at + timeout_s
+        return attempt.deadline
+
+    def _expire(self, attempt: Attempt) -> None:
+        if attempt.phase is Phase.RUNNING and attempt.verdict is None:
+            attempt.phase = Phase.INSPECTING
+            attempt.awaited = set(attempt.ranks) - attempt.results.keys()
+            attempt.deadline = self._clock() + self.timeouts.inspect_s
+            self.commands.append(Inspect(attempt.request.id, sorted(attempt.awaited)))
+        elif attempt.phase is not Phase.STOPPING:
+            self._stop(attempt)
+        elif not attempt.side and self.roster.having(Status.READY, attempt.awaited):
+            self._kill(sorted(attempt.awaited), inspect=True)
+            attempt.deadline = self._clock() + self.timeouts.release_s
+        else:
+            if not attempt.side:
+                attempt.replaced |= attempt.awaited
+            self._finish(attempt)
+
+    def _close_hopeless_meeting(self, attempt: Attempt) -> None:
+        if attempt.results and len(attempt.ranks) == len(self.roster.ranks):
+            reason = f"rank {next(iter(attempt.results))} returned from the call without doing the same"
+            self.commands += self._meetings.turn_away(attempt.request.id, reason, only_key=WORLD)
+
+    # Ending
+
+    def _finish(self, attempt: Attempt) -> None:
+        request = attempt.request
+        del self.running[request.id]
+        outcome = outcome_of(attempt)
+        built = request.instance if request.builds and outcome.ending is Ending.RETURNED else None
+        for number in attempt.ranks:
+            rank = self.roster.ranks[number]
+            rank.attempts -= 1
+            if rank.main is attempt:
+                rank.main = None
+            if built:
+                rank.instances.add(built)
+        if built and not self.roster.unready:
+            self.roster.whole.add(built)
+        if outcome.ending is Ending.RETURNED:
+            self._durations_s[request.label] = self._clock() - attempt.started_at
+        if self._meetings:
+            self.commands += self._meetings.turn_away(request.id, "the call has ended")
+        self._deliver(outcome)
+
+    def _refuse(self, attempt: Attempt, ending: Ending, reason: str = "") -> None:
+        del self.queued[attempt.request.id]
+        self._deliver(Outcome(attempt.request.id, ending, reason=reason))
+
+    def _deliver(self, outcome: Outcome) -> None:
+        self.outcomes[outcome.id] = outcome
+        self.commands.append(outcome)

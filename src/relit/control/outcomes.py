@@ -1,0 +1,41 @@
+"""What an attempt that has ended comes to."""
+
+from __future__ import annotations
+
+from relit.control.model import Attempt, Ending, Outcome, Phase, Report
+from relit.faults.fault import Fault, Kind
+from relit.faults.root_cause import odd_one_out, root_cause
+
+
+def outcome_of(attempt: Attempt) -> Outcome:
+    if attempt.phase is not Phase.STOPPING:
+        results = [attempt.results[rank] for rank in attempt.ranks]
+        return Outcome(attempt.request.id, Ending.RETURNED, results, commit=attempt.commit)
+    reports = list(attempt.reports.values())
+    if attempt.verdict:
+        cause = Report(attempt.verdict)
+    elif reports:
+        cause = reports.pop(root_cause([report.fault for report in reports]))
+    else:
+        cause = Report(Fault(Kind.OTHER, message="The call was interrupted."))
+    return Outcome(
+        attempt.request.id,
+        Ending.CANCELLED if attempt.cancelled else Ending.FAILED,
+        cause=cause,
+        others=[report.fault for report in reports],
+        replaced=sorted(attempt.replaced),
+        stacks=attempt.stacks,
+        commit=attempt.commit,
+    )
+
+
+def hang_verdict(attempt: Attempt) -> Fault:
+    stacks = {**dict.fromkeys(attempt.results, ""), **attempt.stacks}
+    rank, why = odd_one_out(stacks, attempt.stopped)
+    culprit = "No rank stands out." if rank is None else f"Rank {rank} is the odd one out: {why}."
+    return Fault(
+        Kind.HANG,
+        rank=rank,
+        message=f"No rank made progress for {attempt.request.hang_timeout_s:g} s. {culprit}",
+        advice="If the code was only quiet, call relit.context().heartbeat() there, or raise hang_timeout.",
+    )

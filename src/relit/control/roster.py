@@ -1,0 +1,55 @@
+"""The state of every rank, and which of them an attempt can use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from relit.control.model import Rank, Request, Status
+
+
+class Roster:
+    def __init__(self, workers: int, num_proc: int) -> None:
+        self.num_proc = num_proc
+        self.ranks = [Rank() for _ in range(workers * num_proc)]
+        self.everyone = range(len(self.ranks))
+        #: Every rank that is not READY, and among them those that are being killed or started.
+        self.unready = set(self.everyone)
+        self.changing = set(self.everyone)
+        #: The classes of which no rank has lost its instance.
+        self.whole: set[str] = set()
+
+    def set_status(self, number: int, status: Status) -> None:
+        self.ranks[number].status = status
+        (self.unready.discard if status is Status.READY else self.unready.add)(number)
+        (self.changing.add if status in (Status.STARTING, Status.KILLING) else self.changing.discard)(number)
+
+    def forget_process(self, number: int) -> None:
+        self.whole -= self.ranks[number].instances
+        self.ranks[number].instances.clear()
+
+    def having(self, status: Status, numbers: Iterable[int]) -> list[int]:
+        return [number for number in numbers if self.ranks[number].status is status]
+
+    def choose(self, request: Request) -> Sequence[int]:
+        """The ranks that the request would run on now."""
+        if request.workers == "all":
+            return self.everyone
+        workers = range(len(self.ranks) // self.num_proc)
+        if request.workers == "one":
+            return self._of([min(workers, key=self._load)])
+        if request.workers == "ready":
+            return self._of(worker for worker in workers if self._can_answer(worker, request.instance))
+        return self._of(sorted({worker for worker in request.workers if worker in workers}))
+
+    def _of(self, workers: Iterable[int]) -> list[int]:
+        return [worker * self.num_proc + local for worker in workers for local in range(self.num_proc)]
+
+    def _load(self, worker: int) -> tuple[bool, int, bool]:
+        rank = self.ranks[worker * self.num_proc]
+        return rank.status is Status.LOST, rank.attempts, rank.status is not Status.READY
+
+    def _can_answer(self, worker: int, instance: str | None) -> bool:
+        ranks = [self.ranks[number] for number in self._of([worker])]
+        return all(
+            rank.status is not Status.LOST and (instance is None or instance in rank.instances) for rank in ranks
+        )

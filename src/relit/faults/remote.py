@@ -1,0 +1,179 @@
+"""Carrying an exception from a rank to the caller.
+
+An exception is taken apart, and each piece is pickled alone, so a piece that cannot travel costs only
+itself. It is put together again without running its constructor, as a class that derives from both its
+own type and relit's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+from relit.faults.diagnose import diagnose
+from relit.faults.errors import RemoteError
+from relit.faults.fault import Fault, Kind
+
+_MAX_TEXT = 1 << 20
+_MAX_CAUSES = 8
+
+Dumps = Callable[[object], bytes]
+Loads = Callable[[bytes], Any]
+
+
+@dataclass
+class Remains:
+    """An exception in pieces. Every `bytes` is one pickle."""
+
+    name: str
+    message: str
+    traceback: str
+    #: Its class, then each of its bases.
+    types: list[bytes]
+    args: bytes | None
+    attributes: dict[str, bytes]
+    cause: Remains | None = None
+
+
+def chain(error: BaseException) -> Iterator[BaseException]:
+    """The error, then what caused it, and so on."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+
+
+def text_of(error: BaseException) -> str:
+    try:
+        return str(error)[:_MAX_TEXT]
+    except Exception:
+        return "<the exception's __str__ failed>"
+
+
+def classify(error: BaseException) -> Fault:
+    """The fault behind an exception: its own, else that of the first cause that says more."""
+    headline = f"{type(error).__name__}: {text_of(error)}"
+    for link in chain(error):
+        if isinstance(link, RemoteError) and link.fault.kind != Kind.OTHER:
+            return link.fault
+        if isinstance(link, SystemExit):
+            return Fault(Kind.CRASH, message=f"The code called sys.exit({link.code!r}).")
+        name = "MemoryError" if isinstance(link, MemoryError) else type(link).__name__
+        fault = diagnose(f"{name}: {text_of(link)}")
+        if fault.kind != Kind.OTHER:
+            return fault
+    return Fault(Kind.OTHER, message=headline[:2000])
+
+
+def take_apart(error: BaseException, dumps: Dumps, depth: int = 0) -> Remains:
+    def attempt(value: object) -> bytes | None:
+        try:
+            return dumps(value)
+        except Exception:
+            return None
+
+    # The built-in base knows the fields that live in C, such as errno and filename.
+    reduced = _builtin_base(type(error)).__reduce__(error)
+    state = {**(reduced[2] if len(reduced) > 2 and reduced[2] else {}), **vars(error)}
+    for kind in type(error).__mro__:
+        state.update({slot: getattr(error, slot) for slot in _slots(kind) if hasattr(error, slot)})
+    cause = error.__cause__ if depth < _MAX_CAUSES else None
+    return Remains(
+        name=type(error).__name__,
+        message=text_of(error),
+        traceback="" if depth else "".join(traceback.format_exception(error))[-_MAX_TEXT:],
+        types=[piece for kind in type(error).__mro__ if (piece := attempt(kind))],
+        args=attempt(reduced[1]),
+        attributes={name: piece for name, value in state.items() if (piece := attempt(value))},
+        cause=take_apart(cause, dumps, depth + 1) if cause else None,
+    )
+
+
+def put_together(
+    remains: Remains | None, ours: tuple[type[RemoteError], ...], text: str, loads: Loads
+) -> RemoteError:
+    """An exception of the classes `ours` and of the original's type, whose `str` is `text`."""
+    if remains is None:
+        return _instance(RemoteError, ours, (text,), text)
+    error = cast(RemoteError, _revive(remains, ours, text, loads))
+    error.remote_traceback = remains.traceback
+    return error
+
+
+def _revive(remains: Remains, ours: tuple[type[RemoteError], ...], text: str, loads: Loads) -> BaseException:
+    args = (remains.message,)
+    with contextlib.suppress(Exception):
+        args = loads(remains.args) if remains.args else args
+    error = _instance(RemoteError, ours, (remains.message,), text)
+    for piece in remains.types:
+        try:
+            kind = loads(piece)
+            # SystemExit and its kin must not end the caller.
+            if issubclass(kind, Exception):
+                error = _instance(kind, ours, args, text)
+                break
+        except Exception:
+            continue
+    for name, piece in remains.attributes.items():
+        with contextlib.suppress(Exception):
+            object.__setattr__(error, name, loads(piece))
+    if remains.cause:
+        cause = _revive(remains.cause, (), remains.cause.message, loads)
+        BaseException.__setattr__(error, "__cause__", cause)
+    return error
+
+
+def _instance(kind: type[Exception], ours: tuple[type[RemoteError], ...], args: Any, text: str) -> Any:
+    joined = _join(kind, ours)
+    base = _builtin_base(joined)
+    error = base.__new__(joined, *args)
+    base.__init__(error, *args)
+    vars(error)["_relit_text"] = text
+    return error
+
+
+@functools.lru_cache(maxsize=256)
+def _join(kind: type[Exception], ours: tuple[type[RemoteError], ...]) -> type[Exception]:
+    wanted = (kind, *ours)
+    bases = tuple(dict.fromkeys(a for a in wanted if not any(b is not a and issubclass(b, a) for b in wanted)))
+    named = ours[0] if ours and kind is RemoteError else kind
+
+    def reduce(error: Exception) -> tuple[Any, ...]:
+        remains = take_apart(error, pickle.dumps)
+        return _revive, (remains, ours, str(error), pickle.loads)
+
+    members = {
+        "__module__": "relit" if issubclass(named, RemoteError) else named.__module__,
+        "__qualname__": named.__qualname__,
+        "__str__": lambda error: vars(error)["_relit_text"],
+        "__reduce__": reduce,
+        "__reduce_ex__": lambda error, protocol: reduce(error),
+        # A frozen dataclass could otherwise take neither a fault nor a traceback.
+        "__setattr__": BaseException.__setattr__,
+    }
+    return type(named.__name__, bases, members)
+
+
+def extend_text(error: RemoteError, addition: str) -> None:
+    """Add a paragraph to the `str` of an exception that `put_together` made."""
+    vars(error)["_relit_text"] = f"{error}\n\n{addition}"
+
+
+def _builtin_base(kind: type[BaseException]) -> type[BaseException]:
+    return next(base for base in kind.__mro__ if base.__module__ == "builtins" and not _is_joined(base))
+
+
+def _is_joined(kind: type) -> bool:
+    return "__reduce_ex__" in vars(kind) and kind is not object
+
+
+def _slots(kind: type) -> list[str]:
+    slots = vars(kind).get("__slots__", ())
+    return [slot for slot in ([slots] if isinstance(slots, str) else slots) if not slot.startswith("__")]

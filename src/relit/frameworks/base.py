@@ -1,0 +1,84 @@
+"""The two seams between relit and a training library."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Protocol
+
+from relit.spec.place import Place
+from relit.spec.spec import Spec
+
+
+class Framework:
+    """Tells ranks how to find each other. It is chosen by `.distribute`, and holds no state."""
+
+    #: What the template imports, unless the user says otherwise.
+    preload: ClassVar[tuple[str, ...]] = ()
+    #: What to install on a worker that lacks those modules.
+    requirement: ClassVar[str] = ""
+    #: The keywords of `.distribute` that are this framework's own.
+    options: ClassVar[frozenset[str]] = frozenset()
+
+    def template_environment(self, spec: Spec) -> Mapping[str, str]:
+        """Variables that must be set before the libraries are imported."""
+        return {}
+
+    def environment(self, place: Place, spec: Spec) -> Mapping[str, str]:
+        """A rank's variables, beyond those that every rank gets."""
+        return {}
+
+    def hang_timeout_s(self, spec: Spec) -> float | None:
+        """A deadline for calls that have none, where relit has turned the library's own off."""
+        return None
+
+
+class RankServices(Protocol):
+    """What the rank offers to a `Stack`."""
+
+    place: Place
+    spec: Spec
+
+    def meet(self, key: str, size: int, timeout_s: float, value: Any = None) -> Any:
+        """Wait until `size` ranks have come with this key, and return the value that one of them brought.
+
+        If the attempt fails first, this raises on every rank that waits, and none gets through.
+        """
+
+    def protected(self) -> AbstractContextManager[None]:
+        """A block that has no memory limit, and that an interrupt waits a while for."""
+
+    def cleaning_up(self) -> AbstractContextManager[None]:
+        """Mark a clean-up that user code asked for. An exception that is stuck behind it gets reported."""
+
+    def resumed(self) -> None:
+        """User code has started over, so it has dealt with any such exception."""
+
+
+class Stack:
+    """Looks after one library's process-wide state. A rank makes it once that library is imported."""
+
+    def __init__(self, rank: RankServices) -> None:
+        self.rank = rank
+
+    def begin_call(self, intact: bool) -> None:
+        """All ranks are starting a call. `intact` says that none has been replaced since the last one."""
+
+    def end_call(self) -> None:
+        """A call on the main thread has returned."""
+
+    def release(self, blocked_s: float) -> bool:
+        """Help the main thread out of the library. False says that only a new process will do.
+
+        It is called again and again from another thread, until the rank has settled. `blocked_s` is how
+        long the main thread has been deaf to the interrupt.
+        """
+        return True
+
+    def reset(self) -> bool:
+        """Clean up after a fault. False asks for a new process."""
+        return True
+
+    def progress(self) -> int:
+        """A number that changes whenever the library does distributed work."""
+        return 0

@@ -1,0 +1,1 @@
+"""PyTorch. Only `framework` may be imported where torch is not."""

@@ -1,0 +1,31 @@
+"""What a PyTorch gang needs before torch is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from relit.frameworks.base import Framework
+from relit.spec.spec import Spec
+
+_NCCL_ABORT_ENVIRONMENT = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "NCCL_NVLS_ENABLE": "0",
+}
+
+
+def aborts_nccl(spec: Spec) -> bool:
+    return bool(spec.layout.options.get("nccl_abort"))
+
+
+class PyTorch(Framework):
+    # DDP and the optimizers import the last two lazily, which would cost each fork a second.
+    preload = ("torch", "torch._dynamo", "torch.distributed.nn.functional")
+    requirement = "torch"
+    options = frozenset({"nccl_abort"})
+
+    def template_environment(self, spec: Spec) -> Mapping[str, str]:
+        return _NCCL_ABORT_ENVIRONMENT if aborts_nccl(spec) else {}
+
+    def hang_timeout_s(self, spec: Spec) -> float | None:
+        return 1800.0 if aborts_nccl(spec) else None

@@ -1,0 +1,192 @@
+"""The life of a rank's process groups: how they form, how a fault ends them, and what comes back.
+
+relit holds every group until nothing else does. If DDP's reducer dropped the last reference, gloo's
+destructor would wait with the GIL for a thread that needs it.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import os
+import sys
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from relit.frameworks.base import RankServices
+from relit.frameworks.pytorch import private, sockets
+from relit.frameworks.pytorch.framework import aborts_nccl
+from relit.frameworks.pytorch.rendezvous import WORLD, Rendezvous
+from relit.frameworks.pytorch.wrappers import Wrappers
+
+#: A rank that has been deaf this long while an NCCL group is open is taken to be blocked in it.
+_NCCL_PATIENCE_S = 2.0
+
+
+@dataclass(eq=False)
+class _Held:
+    group: Any
+    sockets: sockets.GroupSockets
+    nccl: bool
+
+    def is_shared(self) -> bool:
+        # One reference is this object's, and one is the argument.
+        return sys.getrefcount(self.group) > 2
+
+
+class Groups:
+    def __init__(self, rank: RankServices) -> None:
+        self._rank = rank
+        self._pid = os.getpid()
+        self._held: list[_Held] = []
+        self._rendezvous = Rendezvous(rank)
+        self._wrappers = Wrappers()
+        #: Whether the default group is the whole gang, so that its members can meet.
+        self._of_gang = False
+        #: How to make the default group again: the open one, and the one that a successful call left.
+        self._init_again: Callable[[], None] | None = None
+        self._left_open: Callable[[], None] | None = None
+        self._restored = False
+        self._aborted = False
+        private.unpin_default_group()
+        private.wrap_public("init_process_group", self._only_here(self._init))
+        private.wrap_public("destroy_process_group", self._only_here(self._destroy))
+        private.wrap_group_creation(self._only_here(self._create))
+
+    def begin_call(self, intact: bool) -> None:
+        """Bring back a default group that an earlier call made and a fault took away."""
+        if self._left_open and not dist.is_initialized():
+            init_again, self._left_open = self._left_open, None
+            if intact:
+                init_again()
+                self._left_open, self._restored = init_again, True
+
+    def end_call(self) -> None:
+        if dist.is_initialized():
+            self._left_open = self._init_again
+        if self._held and len(self._held) > len(private.open_groups()):
+            self._drop_unused()
+
+    def release(self, blocked_s: float) -> bool:
+        for held in list(self._held):
+            held.sockets.cut_if_quiet()
+        if not any(held.nccl for held in list(self._held)):
+            return True
+        if aborts_nccl(self._rank.spec) and private.can_abort_nccl():
+            if not self._aborted and blocked_s and dist.is_initialized():
+                self._aborted = True
+                private.abort_all_groups()
+            return True
+        return blocked_s < _NCCL_PATIENCE_S
+
+    def reset(self) -> bool:
+        if dist.is_initialized():
+            if not any(held.nccl for held in self._held):
+                self._destroy_quietly()
+            elif private.can_abort_nccl():
+                # An orderly shutdown would wait for collectives that will never finish.
+                private.abort_all_groups()
+            else:
+                return False
+        self._wrappers.detach_all()
+        private.restart_group_names()
+        self._restored = self._aborted = self._rendezvous.met = False
+        self._drop_unused()
+        # Whoever still holds a group must get an error from it, not pair up with an old collective.
+        for held in self._held:
+            while not held.sockets.cut_if_quiet():
+                time.sleep(sockets.QUIET_S / 2)
+        return True
+
+    def progress(self) -> int:
+        return sum(private.collectives_started(group) for group in private.open_groups())
+
+    def _only_here(self, replacement: Callable[..., Any]) -> private.Wrap:
+        """A child that the user's code forks has no agent, and gets torch's own function."""
+
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(original)
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                if os.getpid() != self._pid:
+                    return original(*args, **kwargs)
+                return replacement(original, *args, **kwargs)
+
+            return wrapper
+
+        return wrap
+
+    def _init(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        self._rank.resumed()
+        excepthook = sys.excepthook
+        with self._rank.protected():
+            if self._restored:
+                # The code expects the fault to have ended the group that relit brought back.
+                self.reset()
+            if not dist.is_initialized():
+                self._left_open = self._init_again = None
+            self._rendezvous.met = False
+            try:
+                original(*args, **kwargs)
+            finally:
+                # Each init wraps the hook once more.
+                sys.excepthook = excepthook
+            if self._rendezvous.met:
+                self._init_again = functools.partial(self._init, original, *args, **kwargs)
+            self._rendezvous.met = False
+
+    def _destroy(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        with self._rank.cleaning_up(), self._rank.protected():
+            if self._aborted and not dist.is_initialized():
+                return
+            original(*args, **kwargs)
+            if not dist.is_initialized():
+                self._left_open = self._init_again = None
+                self._restored = False
+
+    def _destroy_quietly(self) -> None:
+        dist.destroy_process_group.__wrapped__()  # type: ignore[attr-defined]
+
+    def _create(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = _signature(original).bind(*args, **kwargs).arguments
+        backend = str(given["backend"]).lower()
+        with self._rank.protected():
+            self._meet_members(given, backend)
+            before = sockets.open_epolls()
+            made = original(*args, **kwargs)
+            if isinstance(made[0], dist.ProcessGroup):
+                nccl = "nccl" in backend or (backend == "undefined" and bool(self._rank.place.gpus))
+                own = sockets.GroupSockets(set() if backend == "nccl" else sockets.open_epolls() - before)
+                self._held = [held for held in self._held if held.is_shared()]
+                self._held.append(_Held(made[0], own, nccl))
+        return made
+
+    def _meet_members(self, given: dict[str, Any], backend: str) -> None:
+        """gloo connects every pair of members at once, and a rank in the midst of that cannot be freed."""
+        size, members, place = given["group_size"], list(given["global_ranks_in_group"]), self._rank.place
+        if not members:
+            self._of_gang = (given["group_rank"], size) == (place.rank, place.world_size)
+            key, needed = WORLD, not self._rendezvous.met
+        else:
+            key, needed = f"{given['group_name']} {zlib.crc32(str(members).encode())}", place.rank in members
+        if needed and self._of_gang and ("gloo" in backend or backend == "undefined"):
+            timeout = given.get("timeout")
+            self._rank.meet(key, size, timeout.total_seconds() if timeout else 1800.0)
+
+    def _drop_unused(self) -> None:
+        still_open = {id(group) for group in private.open_groups()}
+        if any(held.is_shared() and id(held.group) not in still_open for held in self._held):
+            gc.collect()
+        for held in list(self._held):
+            if not held.is_shared():
+                # The destructor waits for pending work, so `release` must still see the sockets meanwhile.
+                held.group = None
+                self._held.remove(held)
+
+
+_signature = functools.cache(inspect.signature)

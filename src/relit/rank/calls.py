@@ -1,0 +1,163 @@
+"""Running one attempt in this rank, on the main thread or on a side thread."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+from relit.rank import coroutines, failures, host, memory
+from relit.rank.context import Context, Running
+from relit.rank.interrupts import Interrupted, Interrupts
+from relit.rank.loader import Loader
+from relit.rank.stacks import Stacks
+from relit.spec.place import Place
+from relit.wire import payload, shared
+from relit.wire.frames import Chunks, Message
+
+_flush_c_streams = ctypes.CDLL(None).fflush
+
+
+class Calls:
+    def __init__(
+        self, place: Place, loader: Loader, stacks: Stacks, interrupts: Interrupts, link: host.Link
+    ) -> None:
+        self.place = place
+        #: Set once an error has left a library unusable.
+        self.poisoned = False
+        self._loader = loader
+        self._stacks = stacks
+        self._interrupts = interrupts
+        self._link = link
+        self._pid = os.getpid()
+        #: The thread of each side call that is in the user's code, or None while it waits for one.
+        self._side_threads: dict[str, int | None] = {}
+        self._side_lock = threading.Lock()
+
+    def run_main(self, message: Message, body: memoryview) -> tuple[Message, Chunks]:
+        interrupts = self._interrupts
+        Running.main = self._context(message)
+
+        def enter() -> None:
+            interrupts.enter(message["attempt"])
+            if message["intact"] is not None:
+                for stack in self._stacks.active:
+                    stack.begin_call(message["intact"])
+
+        def leave() -> None:
+            interrupts.inside = None
+
+        try:
+            return self._run(message, body, enter, leave)
+        finally:
+            Running.main = None
+
+    def expect_side(self, attempt: str) -> None:
+        self._side_threads[attempt] = None
+
+    def run_side(self, message: Message, body: memoryview) -> None:
+        attempt = message["attempt"]
+        token = Running.here.set(self._context(message))
+
+        def enter() -> None:
+            with self._side_lock:
+                if attempt not in self._side_threads:
+                    raise Interrupted
+                self._side_threads[attempt] = threading.get_ident()
+
+        def leave() -> None:
+            with self._side_lock:
+                self._side_threads.pop(attempt, None)
+                _raise_in(threading.get_ident(), None)
+
+        try:
+            self._link.tell(*self._run(message, body, enter, leave))
+        finally:
+            Running.here.reset(token)
+
+    def interrupt_side(self, attempt: str) -> None:
+        with self._side_lock:
+            if thread := self._side_threads.pop(attempt, None):
+                _raise_in(thread, Interrupted)
+
+    def _context(self, message: Message) -> Context:
+        place = self.place
+        return Context(
+            place.rank, place.world_size, place.local_rank, message["call"], message["number"], "probe" in message
+        )
+
+    def _run(
+        self, message: Message, body: memoryview, enter: Callable[[], None], leave: Callable[[], None]
+    ) -> tuple[Message, Chunks]:
+        attempt = self._link.attempts[message["call"]] = host.Attempt(message["attempt"])
+        try:
+            try:
+                try:
+                    enter()
+                    result = self._invoke(message, body, attempt)
+                finally:
+                    leave()
+                    if os.getpid() != self._pid:
+                        # A child that the code forked has run off the end of the function.
+                        os._exit(0 if sys.exc_info()[1] is None else 1)
+                reply, chunks = {"type": "returned"}, _encode(result, message.get("json", False))
+            except BaseException as error:
+                leave()
+                with memory.unlimited():
+                    provoked = self._interrupts.doomed == attempt.id
+                    reply, chunks = failures.report_of(error, provoked=provoked)
+                    self.poisoned |= failures.is_poison(error)
+                    failures.drop_frames(error)
+        finally:
+            self._link.attempts.pop(message["call"], None)
+        flush_output()
+        reply["attempt"] = attempt.id
+        return reply, chunks
+
+    def _invoke(self, message: Message, body: memoryview, attempt: host.Attempt) -> Any:
+        try:
+            if message["op"] == "load":
+                return self._loader.load(message["recipe"])
+            function = self._loader.resolve(message["recipe"], message.get("method"))
+            if "shared" in message:
+                body = shared.map_private(message["shared"])
+            args, kwargs = payload.loads(body) if body else ((), {})
+            result = function(*args, **kwargs)
+            return coroutines.run(result) if isinstance(result, types.CoroutineType) else result
+        finally:
+            while attempt.at_end:
+                attempt.at_end.pop()(sys.exc_info()[1])
+
+
+def flush_output() -> None:
+    """The agent reads a rank's output before it passes the result on, so it must all be written by now."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    _flush_c_streams(None)
+
+
+def _encode(result: object, as_json: bool) -> Chunks:
+    if result is None:
+        return ()
+    try:
+        with memory.unlimited():
+            return payload.dumps(json.loads(json.dumps(result)) if as_json else result)
+    except payload.TooLarge as error:
+        raise ValueError(f"The result cannot be sent back: {error}") from None
+    except Exception as error:
+        raise TypeError(
+            f"The result, of type {type(result).__name__}, cannot be sent back: {error}. "
+            f"Return values that {'JSON can hold' if as_json else 'can be pickled'}, or save it to a file."
+        ) from None
+
+
+def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
+    """None takes back an exception that has not been raised yet."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind) if kind else None)

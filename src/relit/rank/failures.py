@@ -1,0 +1,99 @@
+"""Turning an exception into the message that reports it, and letting go of what it holds."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import linecache
+import os
+import traceback
+
+from relit.faults import remote
+from relit.faults.diagnose import poisons_process
+from relit.faults.fault import Kind
+from relit.faults.root_cause import is_secondary
+from relit.rank import memory
+from relit.rank.interrupts import Interrupted
+from relit.spec.quantities import format_bytes
+from relit.wire import payload
+from relit.wire.frames import Chunks, Message
+
+_MAX_PIECE_BYTES = 16 << 20
+_OWN_FOLDER = os.path.dirname(__file__)
+
+
+def report_of(error: BaseException, *, provoked: bool) -> tuple[Message, Chunks]:
+    """The `raised` message for an error. `provoked` says that relit had already begun to stop the call."""
+    own = _own_error(error)
+    if own is None:
+        return {"type": "raised", "fault": None}, ()
+    fault = remote.classify(own)
+    if provoked and fault.kind == Kind.PEER_FAILURE:
+        return {"type": "raised", "fault": None}, ()
+    limit = memory.limit_bytes()
+    if fault.kind == Kind.HOST_OOM and limit is not None:
+        advice = (
+            f"memory_limit allows this rank {format_bytes(limit)}. Use a smaller batch, or raise memory_limit."
+        )
+        fault = dataclasses.replace(fault, capacity_bytes=limit, advice=advice)
+    _hide_own_frames(own)
+    remains = remote.take_apart(own, lambda value: b"".join(payload.dumps(value, _MAX_PIECE_BYTES)))
+    return {"type": "raised", "fault": fault.to_json()}, payload.dumps(remains)
+
+
+def is_poison(error: BaseException) -> bool:
+    return any(poisons_process(remote.text_of(link)) for link in remote.chain(error))
+
+
+def drop_frames(error: BaseException) -> None:
+    """A traceback holds every local variable of its frames, tensors and models among them."""
+    pending, seen = [error], set()
+    while pending:
+        link = pending.pop()
+        if id(link) not in seen:
+            seen.add(id(link))
+            traceback.clear_frames(link.__traceback__)
+            BaseException.with_traceback(link, None)
+            members = getattr(link, "exceptions", ())
+            related = (link.__cause__, link.__context__, *(members if isinstance(members, tuple) else ()))
+            pending += [each for each in related if isinstance(each, BaseException)]
+
+
+def will_propagate(error: BaseException) -> bool:
+    """Whether the code that is handling `error` will raise it again, as a `finally` does."""
+    if error.__traceback__ is None:
+        return True
+    frame = error.__traceback__.tb_frame
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except (SyntaxError, ValueError):
+        return True
+    handlers = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ExceptHandler) and node.lineno <= frame.f_lineno <= (node.end_lineno or 0)
+    ]
+    return not handlers or isinstance(max(handlers, key=lambda node: node.lineno).body[-1], ast.Raise)
+
+
+def _own_error(error: BaseException) -> BaseException | None:
+    """What this rank has to report, past relit's interrupt and past a clean-up that met a dead peer."""
+    links = list(remote.chain(error))
+    interrupts = [index for index, link in enumerate(links) if isinstance(link, Interrupted)]
+    if interrupts:
+        behind = links[interrupts[-1] + 1 :]
+        return _own_error(behind[0]) if behind and will_propagate(behind[0]) else None
+    earlier = error.__context__
+    if earlier is not None and earlier in links and is_secondary(remote.classify(error).kind):
+        return _own_error(earlier) if will_propagate(earlier) else error
+    return error
+
+
+def _hide_own_frames(error: BaseException) -> None:
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        file = trace.tb_frame.f_code.co_filename
+        if os.path.dirname(file) != _OWN_FOLDER and not file.startswith("<frozen importlib"):
+            break
+        trace = trace.tb_next
+    BaseException.with_traceback(error, trace)

@@ -1,0 +1,112 @@
+"""What code inside a rank can ask of its agent, and tell the controller."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from relit.faults.fault import Fault
+from relit.rank.context import context
+from relit.rank.interrupts import Interrupts
+from relit.wire.channel import Channel
+from relit.wire.frames import Chunks, Message
+
+_Reply = tuple[Message, memoryview]
+
+
+class HostError(RuntimeError):
+    """The agent could not do what was asked."""
+
+
+@dataclass
+class Attempt:
+    """What is kept about an attempt while it runs in this rank."""
+
+    id: str
+    notice: Fault | None = None
+    at_end: list[Callable[[BaseException | None], None]] = field(default_factory=list)
+
+
+class Link:
+    """The rank's control channel."""
+
+    def __init__(self, channel: Channel, interrupts: Interrupts) -> None:
+        self.grace_period_s: float | None = None
+        #: By call id.
+        self.attempts: dict[str | None, Attempt] = {}
+        self._channel = channel
+        self._interrupts = interrupts
+        self._numbers = itertools.count()
+        self._waiting: dict[int, queue.SimpleQueue[_Reply]] = {}
+
+    def tell(self, message: Message, body: Chunks = ()) -> None:
+        with self._interrupts.held_back(even_if_forced=True):
+            self._channel.send(message, body)
+
+    def ask(self, message: Message, body: Chunks, timeout_s: float) -> _Reply:
+        number = next(self._numbers)
+        self._waiting[number] = queue.SimpleQueue()
+        try:
+            self.tell({**message, "request": number}, body)
+            reply = self._waiting[number].get(timeout=timeout_s)
+        except queue.Empty:
+            raise TimeoutError(f"The agent did not answer in {timeout_s:g} s.") from None
+        finally:
+            del self._waiting[number]
+        if "failure" in reply[0]:
+            raise HostError(reply[0]["failure"])
+        return reply
+
+    def answered(self, message: Message, body: memoryview) -> None:
+        if waiting := self._waiting.get(message["to"]):
+            waiting.put((message, body))
+
+
+#: None unless this process is a rank.
+link: Link | None = None
+
+
+def in_rank() -> bool:
+    return link is not None
+
+
+def current_attempt() -> Attempt | None:
+    return link.attempts.get(context().call_id) if link else None
+
+
+def ask(service: str, op: str, body: Chunks = (), *, timeout_s: float = 300.0, **fields: Any) -> _Reply:
+    """Call a service of this host's agent, and return its reply and the reply's body."""
+    if link is None:
+        raise HostError("This process is not a rank of a relit gang.")
+    return link.ask({"type": "service", "service": service, "op": op, **fields}, body, timeout_s)
+
+
+def report_commit(number: int) -> None:
+    """Say that a commit is safe. Only a number above all earlier ones counts as progress."""
+    if link and (attempt := current_attempt()):
+        link.tell({"type": "committed", "attempt": attempt.id, "number": number})
+
+
+def saves_on_notice() -> None:
+    """Promise that this call looks at `notice()`, and then saves and stops. It gets the grace period to."""
+    if link and (attempt := current_attempt()):
+        link.tell({"type": "saving", "attempt": attempt.id})
+
+
+def notice() -> Fault | None:
+    """Why this call has been asked to stop, if it has. Every rank hears of it, though not at one moment."""
+    attempt = current_attempt()
+    return attempt.notice if attempt else None
+
+
+def grace_period_s() -> float | None:
+    return link.grace_period_s if link else None
+
+
+def at_call_end(callback: Callable[[BaseException | None], None]) -> None:
+    """Run `callback(error)` when the user's code has returned or raised, before the rank reports that."""
+    if attempt := current_attempt():
+        attempt.at_end.append(callback)

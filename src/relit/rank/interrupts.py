@@ -1,0 +1,93 @@
+"""Making the main thread leave the user's code, whatever it is doing.
+
+An interrupt is an exception raised by a signal handler. At first it waits for a good moment: not in an
+import, not while an exception is already unwinding the stack, and not in relit's own bookkeeping. Once
+it is forced, only a half-sent frame holds it back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+import types
+from collections.abc import Iterator
+
+from relit.rank import memory
+from relit.system import signals
+
+_DELICATE_FILES = (memory.__file__, contextlib.__file__, __file__)
+
+
+class Interrupted(BaseException):
+    """The call has failed on another rank, or was cancelled."""
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        #: The attempt whose user code the main thread is in.
+        self.inside: str | None = None
+        #: The attempt that has been told to stop.
+        self.doomed: str | None = None
+        self.forced = False
+        self.heard_at = 0.0
+        self._armed = False
+        self._deferrals = 0
+        self._masks = 0
+        self._main = threading.get_ident()
+
+    def install(self) -> None:
+        signal.signal(signals.INTERRUPT, self._handle)
+
+    def enter(self, attempt: str) -> None:
+        self.forced = self._armed = False
+        self._deferrals = self._masks = 0
+        self.inside = attempt
+        if self.doomed == attempt:
+            raise Interrupted
+
+    def doom(self, attempt: str) -> None:
+        self.doomed, self.heard_at = attempt, time.monotonic()
+        self.arm(forced=False)
+
+    def arm(self, *, forced: bool) -> None:
+        """Have the exception raised once more."""
+        if self.inside == self.doomed:
+            self.forced |= forced
+            self._armed = True
+            self.knock()
+
+    def knock(self) -> None:
+        if self.inside is not None and self.inside == self.doomed:
+            signal.pthread_kill(self._main, signals.INTERRUPT)
+
+    @contextlib.contextmanager
+    def held_back(self, *, even_if_forced: bool = False) -> Iterator[None]:
+        on_main = threading.get_ident() == self._main
+        self._deferrals += on_main
+        self._masks += on_main and even_if_forced
+        try:
+            yield
+        finally:
+            self._deferrals -= on_main
+            self._masks -= on_main and even_if_forced
+
+    def _handle(self, number: int, frame: types.FrameType | None) -> None:
+        self.heard_at = time.monotonic()
+        if not self._armed or self._masks or self.inside is None or self.inside != self.doomed:
+            return
+        if self.forced or not (self._deferrals or sys.exc_info()[1] or _is_delicate(frame)):
+            self._armed = False
+            raise Interrupted
+
+
+def _is_delicate(frame: types.FrameType | None) -> bool:
+    if frame is not None and frame.f_code.co_filename in _DELICATE_FILES:
+        return True
+    while frame is not None:
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,262 @@
+"""A rank's process. The main thread runs calls; the control thread hears everything that cannot wait."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
+
+from relit.faults.fault import Fault
+from relit.rank import failures, host, memory, startup
+from relit.rank.calls import Calls, flush_output
+from relit.rank.context import Life
+from relit.rank.interrupts import Interrupted, Interrupts
+from relit.rank.loader import Loader
+from relit.rank.stacks import Stacks
+from relit.rank.watcher import Watcher
+from relit.spec.place import Place
+from relit.spec.spec import Spec
+from relit.wire.channel import Channel
+from relit.wire.frames import Message
+
+
+def run_rank(main: int, control: int, stdout: int, stderr: int, stacks: int) -> NoReturn:
+    for descriptor in (main, control, stacks):
+        os.set_inheritable(descriptor, False)
+    startup.detach(stdout, stderr, stacks)
+    channels = Channel(socket.socket(fileno=main)), Channel(socket.socket(fileno=control))
+    try:
+        RankProcess(*channels).serve()
+    except (EOFError, ConnectionError):
+        _end_with_children()
+    except BaseException:
+        traceback.print_exc()
+    flush_output()
+    os._exit(1)
+
+
+def _end_with_children() -> NoReturn:
+    """The agent has gone. The template ends everything with more care, if it is still there."""
+    time.sleep(2)
+    os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+class RankProcess:
+    def __init__(self, main: Channel, control: Channel) -> None:
+        self._main, self._control = main, control
+        self._interrupts = Interrupts()
+        self._link = host.link = host.Link(control, self._interrupts)
+        self._generation: int | None = None
+        self._progress = 0
+        assignment = main.receive()[0]
+        self._take_place(assignment)
+        limit_bytes = assignment["memory_limit_bytes"]
+        if limit_bytes:
+            memory.return_freed_memory()
+        startup.show_log_records(self.spec.runtime.log_level)
+        self._stacks = Stacks(self)
+        self._calls = Calls(self.place, Loader(assignment["folder"]), self._stacks, self._interrupts, self._link)
+        self._side_threads = ThreadPoolExecutor(
+            self.spec.layout.max_threads_per_proc, "relit-side", initializer=memory.exempt_thread_stack
+        )
+        self._watcher = Watcher(self._interrupts, self._release, self._give_up, self._report_stuck)
+        self._listen()
+        if limit_bytes:
+            memory.cache_thread_stacks()
+            memory.set_limit(limit_bytes)
+
+    def serve(self) -> NoReturn:
+        self._main.send({"type": "ready"})
+        while True:
+            self._handle(*self._main.receive())
+
+    # What stacks may ask for
+
+    def meet(self, key: str, size: int, timeout_s: float, value: Any = None) -> Any:
+        attempt = host.current_attempt()
+        if size == 1 or (attempt is None and not self._link.attempts):
+            if size > 1:
+                raise RuntimeError("A process group can be formed only during a call.")
+            return value
+        attempt = attempt or next(iter(self._link.attempts.values()))
+        request = {"type": "meet", "attempt": attempt.id, "key": key, "size": size, "value": value}
+        try:
+            reply = self._link.ask(request, (), timeout_s)[0]
+        except TimeoutError:
+            raise RuntimeError(
+                f"Timed out after {timeout_s:.0f} seconds waiting for clients to form a process group."
+            ) from None
+        if reply["refusal"] == "":
+            raise Interrupted
+        if reply["refusal"]:
+            raise RuntimeError(f"Rank {self.place.rank} is forming a process group, and {reply['refusal']}.")
+        return reply["value"]
+
+    @contextlib.contextmanager
+    def protected(self) -> Iterator[None]:
+        with self._interrupts.held_back(), memory.unlimited():
+            yield
+
+    def cleaning_up(self) -> AbstractContextManager[None]:
+        return self._watcher.cleaning_up()
+
+    def resumed(self) -> None:
+        self._watcher.forget_cleanup()
+
+    # The main thread
+
+    def _handle(self, message: Message, body: memoryview) -> None:
+        kind = message["type"]
+        if kind == "run":
+            self._run(message, body)
+        elif kind == "settle":
+            usable = self._reset()
+            self._watcher.settled(message["attempt"])
+            flush_output()
+            self._main.send({"type": "settled", "attempt": message["attempt"], "usable": usable})
+        elif kind == "assign":
+            if message["renumbered"] and not self._reset():
+                os._exit(1)
+            self._take_place(message)
+            self._calls.place = self.place
+            if message["renumbered"]:
+                self._main.send({"type": "ready"})
+
+    def _run(self, message: Message, body: memoryview) -> None:
+        # A peer was replaced while this rank was idle, so a group that was left open is dead.
+        if self._generation not in (None, message["generation"]) and not self._reset():
+            os._exit(1)
+        self._generation = message["generation"]
+        if message["number"] != self._restart_count:
+            self._restart_count = message["number"]
+            os.environ["TORCHELASTIC_RESTART_COUNT"] = str(self._restart_count)
+        reply, chunks = self._calls.run_main(message, body)
+        self._watcher.forget_cleanup()
+        self._main.send(reply, chunks)
+        if reply["type"] == "returned":
+            del chunks
+            for stack in self._stacks.active:
+                stack.end_call()
+
+    def _reset(self) -> bool:
+        self._generation = None
+        if self._calls.poisoned:
+            return False
+        try:
+            with memory.unlimited():
+                gc.collect()
+                return all(stack.reset() for stack in reversed(self._stacks.active))
+        except Exception:
+            traceback.print_exc()
+            return False
+
+    def _take_place(self, assignment: Message) -> None:
+        self.place, self.spec = Place(**assignment["place"]), Spec.from_json(assignment["spec"])
+        self._link.grace_period_s = self.spec.grace_period_s
+        self._restart_count = 0
+        startup.take_place(self.place, self.spec, assignment["variables"], assignment["directory"])
+
+    # The control thread
+
+    def _listen(self) -> None:
+        wake, waker = os.pipe()
+        os.set_blocking(waker, False)
+        self._interrupts.install()
+        # Through this pipe a SIGTERM is heard even while the main thread is blocked in C.
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        self._waker = waker
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        os.register_at_fork(after_in_child=self._leave_gang)
+        threading.Thread(target=self._hear, args=(wake,), name="relit-control", daemon=True).start()
+
+    def _on_sigterm(self, *_: object) -> None:
+        # The user's code may have taken the wake-up descriptor for itself.
+        with contextlib.suppress(OSError):
+            os.write(self._waker, bytes([signal.SIGTERM]))
+
+    def _leave_gang(self) -> None:
+        """A child, such as a DataLoader worker, must not speak for the rank."""
+        if host.link is not None:
+            host.link = None
+            self._main.socket.close()
+            self._control.socket.close()
+            with contextlib.suppress(ValueError):
+                signal.set_wakeup_fd(-1)
+                if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+                    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _hear(self, wake: int) -> None:
+        poller = select.poll()
+        for source in (self._control.socket.fileno(), wake):
+            poller.register(source, select.POLLIN)
+        try:
+            while True:
+                ready = [] if self._control.has_buffered else [source for source, _ in poller.poll()]
+                with memory.unlimited():
+                    if wake not in ready:
+                        self._handle_control(*self._control.receive())
+                    elif signal.SIGTERM in os.read(wake, 4096):
+                        handled = signal.getsignal(signal.SIGTERM) != self._on_sigterm
+                        self._link.tell({"type": "noticed", "handled": handled})
+        except (EOFError, ConnectionError):
+            _end_with_children()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    def _handle_control(self, message: Message, body: memoryview) -> None:
+        kind = message["type"]
+        if kind == "answer":
+            self._link.answered(message, body)
+        elif kind == "interrupt" and message["side"]:
+            self._calls.interrupt_side(message["attempt"])
+        elif kind == "interrupt":
+            self._watcher.stop_call(message["attempt"])
+        elif kind == "run":
+            self._calls.expect_side(message["attempt"])
+            self._side_threads.submit(self._calls.run_side, message, body)
+        elif kind == "notice":
+            for attempt in list(self._link.attempts.values()):
+                if attempt.id == message["attempt"]:
+                    attempt.notice = Fault(**message["fault"])
+        elif kind == "pulse":
+            before, self._progress = self._progress, Life.beats + sum(s.progress() for s in self._stacks.active)
+            if self._progress != before:
+                self._link.tell({"type": "alive"})
+        elif kind == "exit":
+            threading.Thread(target=self._exit, daemon=True).start()
+
+    def _exit(self) -> None:
+        """Let loggers and the like write out what they have. The agent does not wait long."""
+        memory.set_limit(None)
+        atexit._run_exitfuncs()
+        flush_output()
+        os._exit(0)
+
+    # For the watcher
+
+    def _release(self, blocked_s: float) -> bool:
+        return all(stack.release(blocked_s) for stack in self._stacks.active)
+
+    def _give_up(self, attempt: str) -> None:
+        self._link.tell({"type": "settled", "attempt": attempt, "usable": False})
+
+    def _report_stuck(self, attempt: str, error: BaseException | None, stack: str) -> None:
+        with memory.unlimited():
+            message: Message = {"type": "raised", "fault": None}
+            body: Any = ()
+            if error is not None:
+                message, body = failures.report_of(error, provoked=False)
+            self._link.tell({**message, "attempt": attempt, "stack": stack}, body)

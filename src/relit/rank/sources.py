@@ -1,0 +1,88 @@
+"""Importing the user's modules as they were at `.to()`, whatever has been edited since.
+
+Modules keep their own paths, so `__file__` leads to the data beside them. Only the text is frozen.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery as machinery
+import importlib.util
+import linecache
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+_DISK_LOADERS: list[Any] = [
+    (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+    (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+    (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+]
+
+
+class Sources:
+    def __init__(self, read: Callable[[str], bytes]) -> None:
+        self._read = read
+        #: The digest of each frozen file, by its real path.
+        self._digests: dict[str, str] = {}
+        self._folders: set[str] = set()
+        #: The path and digest that each module was loaded from.
+        self._loaded: dict[str, tuple[str, str]] = {}
+        sys.path_hooks.insert(0, self._finder_for)
+
+    def is_stale(self, digests: dict[str, str]) -> bool:
+        """Whether a module that this process has imported would differ under `digests`."""
+        return any(
+            name in sys.modules and digests.get(path) != digest for name, (path, digest) in self._loaded.items()
+        )
+
+    def use(self, digests: dict[str, str]) -> None:
+        self._digests = digests
+        self._folders = {os.path.dirname(path) for path in digests}
+        self._folders |= {os.path.dirname(folder) for folder in self._folders}
+        sys.path_importer_cache.clear()
+
+    def spec_for(self, name: str, path: str) -> machinery.ModuleSpec | None:
+        real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        if real not in self._digests:
+            return None
+        loader = _FrozenLoader(name, path, lambda: self._take(name, real))
+        return importlib.util.spec_from_file_location(name, path, loader=loader)
+
+    def _take(self, name: str, real: str) -> bytes:
+        self._loaded[name] = (real, self._digests[real])
+        return self._read(self._digests[real])
+
+    def _finder_for(self, folder: str) -> _FrozenFinder:
+        if os.path.realpath(folder) not in self._folders:
+            raise ImportError
+        return _FrozenFinder(folder, self)
+
+
+class _FrozenFinder(machinery.FileFinder):
+    def __init__(self, folder: str, sources: Sources) -> None:
+        super().__init__(os.path.abspath(folder), *_DISK_LOADERS)
+        self._sources = sources
+
+    def find_spec(self, fullname: str, target: types.ModuleType | None = None) -> machinery.ModuleSpec | None:
+        on_disk = super().find_spec(fullname, target)
+        if on_disk and isinstance(on_disk.loader, machinery.ExtensionFileLoader):
+            return on_disk
+        stem = os.path.join(self.path, fullname.rpartition(".")[2])
+        package = self._sources.spec_for(fullname, os.path.join(stem, "__init__.py"))
+        return package or self._sources.spec_for(fullname, stem + ".py") or on_disk
+
+
+class _FrozenLoader(machinery.SourceFileLoader):
+    def __init__(self, name: str, path: str, take: Callable[[], bytes]) -> None:
+        super().__init__(name, path)
+        self._take = take
+
+    def get_code(self, fullname: str | None) -> types.CodeType:
+        source = self._take()
+        code = compile(source, self.path, "exec", dont_inherit=True)
+        # With no time stamp, linecache never looks at the disk, so tracebacks show the frozen lines.
+        lines = [line + "\n" for line in importlib.util.decode_source(source).split("\n")]
+        linecache.cache[self.path] = (len(source), None, lines, self.path)
+        return code

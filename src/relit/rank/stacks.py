@@ -1,0 +1,53 @@
+"""The stacks of the libraries that this rank has imported, now or later."""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.util
+import pkgutil
+import sys
+import types
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+
+from relit.frameworks.base import RankServices, Stack
+from relit.frameworks.registry import STACKS
+from relit.rank import memory
+
+
+class Stacks(importlib.abc.MetaPathFinder):
+    def __init__(self, rank: RankServices) -> None:
+        self.active: list[Stack] = []
+        self._rank = rank
+        self._awaited = {module: stack for module, stack in STACKS.items() if module not in sys.modules}
+        for module, stack in STACKS.items():
+            if module not in self._awaited:
+                self._activate(stack)
+        sys.meta_path.insert(0, self)
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> ModuleSpec | None:
+        stack = self._awaited.pop(fullname, None)
+        if stack is None:
+            return None
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            # A search is not always followed by an import.
+            self._awaited[fullname] = stack
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_activate(module: types.ModuleType) -> None:
+            with memory.uncounted():
+                execute(module)
+                if module.__name__ == fullname and self._awaited.pop(fullname, None):
+                    self._activate(stack)
+
+        spec.loader.exec_module = execute_and_activate  # type: ignore[method-assign]
+        return spec
+
+    def _activate(self, stack: str) -> None:
+        self.active.append(pkgutil.resolve_name(stack)(self._rank))

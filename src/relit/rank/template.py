@@ -1,0 +1,105 @@
+"""The template: a process that does the slow imports once, and forks ranks on request.
+
+It imports libraries and never the user's modules, because a threaded torch operation here would hang
+every fork. Where forking is unsafe it becomes the rank itself, and the agent starts another.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import traceback
+import warnings
+from typing import NoReturn
+
+from relit.system import gpus, processes
+from relit.wire.channel import Channel
+
+#: A rank's two channels, its standard output and error, and the file for its stacks.
+DESCRIPTORS = 5
+
+
+def main(events_descriptor: str, requests_descriptor: str, doomed_folder: str, *preload: str) -> None:
+    events = Channel(socket.socket(fileno=int(events_descriptor)))
+    requests = socket.socket(fileno=int(requests_descriptor))
+    for own in (events.socket, requests):
+        own.set_inheritable(False)
+    # A scheduler may signal every process of the job. The agent decides what follows.
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    try:
+        _import(preload)
+    except BaseException as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        events.send({"type": "failed", "reason": traceback.format_exc(), "missing": missing})
+        os._exit(1)
+    forks = sys.platform == "linux" and os.environ.get("RELIT_FORK") != "0" and not gpus.driver_started()
+    try:
+        events.send({"type": "ready", "forks": forks})
+        descriptors = _serve(events, requests, forks)
+    except (EOFError, ConnectionError):
+        _clean_up_after_agent(doomed_folder)
+    events.socket.close()
+    requests.close()
+
+    from relit.rank.process import run_rank
+
+    run_rank(*descriptors)
+
+
+def _import(modules: tuple[str, ...]) -> None:
+    # Frozen objects cost later collections nothing, and their pages stay shared between forks.
+    gc.disable()
+    for module in (*modules, "cloudpickle", "relit.rank.process"):
+        importlib.import_module(module)
+    if "torch" in sys.modules and sys.modules["torch"].distributed.is_available():
+        importlib.import_module("relit.frameworks.pytorch.groups")
+    gc.freeze()
+    gc.enable()
+
+
+def _serve(events: Channel, requests: socket.socket, forks: bool) -> list[int]:
+    """Fork a rank for each request and report each exit. It returns only in a new rank."""
+    wake, waker = os.pipe()
+    os.set_blocking(waker, False)
+    signal.set_wakeup_fd(waker)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        readable = select.select([requests, wake], [], [])[0]
+        if wake in readable:
+            os.read(wake, 4096)
+            for pid, code in processes.reap():
+                events.send({"type": "exited", "pid": pid, "code": code})
+        if requests not in readable:
+            continue
+        data, descriptors, _, _ = socket.recv_fds(requests, 1, DESCRIPTORS)
+        if not data:
+            raise EOFError
+        sys.stdout.flush()
+        with warnings.catch_warnings():
+            # The threads that libraries start on import look after themselves at a fork.
+            warnings.simplefilter("ignore", DeprecationWarning)
+            pid = os.fork() if forks else 0
+        if pid == 0:
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2):
+                signal.signal(number, signal.SIG_DFL)
+            os.close(wake)
+            os.close(waker)
+            return descriptors
+        for descriptor in descriptors:
+            os.close(descriptor)
+        events.send({"type": "forked", "pid": pid})
+
+
+def _clean_up_after_agent(doomed_folder: str) -> NoReturn:
+    """An agent that ends in order kills its template first, so this one was killed."""
+    processes.kill_marked(os.environ[processes.AGENT_MARK])
+    shutil.rmtree(doomed_folder, ignore_errors=True)
+    os._exit(0)

@@ -1,0 +1,15 @@
+"""relit's own remarks to the user. They go to standard error, apart from the ranks' output."""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+
+def notice(text: str) -> None:
+    print(f"relit: {text}", file=sys.stderr, flush=True)
+
+
+@functools.cache
+def notice_once(text: str) -> None:
+    notice(text)

@@ -1,0 +1,80 @@
+"""Amounts as people type them: sizes, CPUs, GPUs and durations."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from decimal import Decimal
+
+_QUANTITY = re.compile(r"\+?(\d{1,24}(?:\.\d{0,24})?|\.\d{1,24})([eE][+-]?\d{1,2})?\s*([A-Za-z]{0,8})")
+_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
+_SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+Amount = int | float | str
+
+
+def _read(name: str, value: object, examples: str) -> tuple[Decimal, str]:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
+        raise TypeError(f"{name} must be a number or a string such as {examples}, not {value!r}.")
+    found = _QUANTITY.fullmatch(str(value).strip())
+    if found is None:
+        raise ValueError(f"{name}={value!r} is not an amount of zero or more. Write it like {examples}.")
+    return Decimal(found[1] + (found[2] or "")), found[3]
+
+
+def parse_bytes(name: str, value: object) -> int:
+    """`4Gi` and `4 GiB` are powers of 1024, `4G` and `4GB` powers of 1000, and a bare number is bytes."""
+    examples = "'512Mi', '4Gi' or '4GB'"
+    number, unit = _read(name, value, examples)
+    if unit == "m":
+        raise ValueError(
+            f"{name}={value!r}: did you mean '{number}Mi' or '{number}M'? A small 'm' means thousandths."
+        )
+    prefix = re.fullmatch(r"([kmgtp]?)(i?)b?", unit.lower())
+    if prefix is None or (prefix[2] and not prefix[1]):
+        raise ValueError(f"{name}={value!r} has the unknown unit {unit!r}. Write it like {examples}.")
+    size = number * (1024 if prefix[2] else 1000) ** _POWERS.get(prefix[1], 0)
+    if size == 0:
+        raise ValueError(f"{name} must be more than zero. Write it like {examples}.")
+    if not unit and size < 1024:
+        raise ValueError(f"{name}={value!r} is a number of bytes: did you mean '{number}Gi' or '{number}Mi'?")
+    return math.ceil(size)
+
+
+def parse_cpus(value: object) -> float:
+    examples = "2, 0.5 or '500m'"
+    number, unit = _read("cpus", value, examples)
+    if unit not in ("", "m") or number == 0:
+        raise ValueError(f"cpus={value!r} is not a number of CPUs above zero. Write it like {examples}.")
+    return float(number / 1000 if unit else number)
+
+
+def parse_gpus(value: object) -> float:
+    examples = "1, 4 or 0.25"
+    number, unit = _read("gpus", value, examples)
+    if unit or (number > 1 and number != int(number)):
+        raise ValueError(f"gpus={value!r} must be a whole number, or a fraction of one GPU: {examples}.")
+    return float(number)
+
+
+def parse_seconds(name: str, value: object) -> float:
+    examples = "600, '90s', '15m', '2h' or '1d'"
+    number, unit = _read(name, value, examples)
+    if unit not in _SECONDS or number == 0:
+        raise ValueError(f"{name}={value!r} is not a length of time above zero. Write it like {examples}.")
+    return float(number * _SECONDS[unit])
+
+
+def parse_count(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(size) < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"

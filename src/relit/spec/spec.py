@@ -1,0 +1,81 @@
+"""A compute, validated and frozen. Amounts are for one worker."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Resources:
+    cpus: float | None = None
+    memory_bytes: int | None = None
+    memory_limit_bytes: int | None = None
+    disk_bytes: int | None = None
+    shared_memory_bytes: int | None = None
+    #: A whole number, or a fraction of one shared device.
+    gpus: float = 0
+    gpu_memory_bytes: int | None = None
+    gpu_type: str | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    #: None for a pool, in which each call goes to one worker.
+    framework: str | None = None
+    workers: int = 1
+    num_proc: int = 1
+    min_workers: int | None = None
+    port: int | None = None
+    max_threads_per_proc: int = 10
+    #: The framework's own keywords of `.distribute`.
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What the template is made from. Changing it restarts the template and keeps the workers."""
+
+    #: What the image does on each worker, in order. Each step has a `kind`.
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    env_vars: dict[str, str] = field(default_factory=dict)
+    preload: list[str] | None = None
+    working_dir: str | None = None
+    log_level: str = "INFO"
+
+
+@dataclass(frozen=True)
+class Spec:
+    resources: Resources = field(default_factory=Resources)
+    layout: Layout = field(default_factory=Layout)
+    runtime: Runtime = field(default_factory=Runtime)
+    image_id: str | None = None
+    python_path: str | None = None
+    #: `Compute`'s keywords that only a cluster can honour (`namespace`, `labels`, ...), where given.
+    cluster: dict[str, Any] = field(default_factory=dict)
+    grace_period_s: float = 30.0
+    #: None when the user gave none, since some back ends do not count queueing against the default.
+    launch_timeout_s: float | None = None
+    inactivity_ttl_s: float | None = None
+
+    @property
+    def launch_deadline_s(self) -> float:
+        return self.launch_timeout_s or 900.0
+
+    def fits_same_workers(self, other: Spec) -> bool:
+        """Whether workers started for one spec can serve the other."""
+        rest = {"layout": other.layout, "runtime": other.runtime, "launch_timeout_s": other.launch_timeout_s}
+        return dataclasses.replace(self, **rest) == other  # type: ignore[arg-type]
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Spec:
+        parts: dict[str, Any] = {
+            "resources": Resources(**fields["resources"]),
+            "layout": Layout(**fields["layout"]),
+            "runtime": Runtime(**fields["runtime"]),
+        }
+        return cls(**{**fields, **parts})

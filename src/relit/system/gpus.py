@@ -1,0 +1,69 @@
+"""The GPUs of this machine, read through NVML, which does not start CUDA."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+from collections.abc import Sequence
+
+from relit.spec.placement import Gpu
+
+_CUDA_ERROR_NOT_INITIALIZED = 3
+
+
+def installed() -> list[Gpu]:
+    """Every device, in PCI order. Empty where there is no NVIDIA driver."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    try:
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        return [
+            Gpu(
+                id=str(index),
+                uuid=pynvml.nvmlDeviceGetUUID(handle),
+                exclusive=pynvml.nvmlDeviceGetComputeMode(handle) != pynvml.NVML_COMPUTEMODE_DEFAULT,
+            )
+            for index, handle in enumerate(handles)
+        ]
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def visible(devices: Sequence[Gpu], setting: str | None) -> list[Gpu]:
+    """The devices that a CUDA_VISIBLE_DEVICES of `setting` leaves, in its order.
+
+    As in CUDA, the list ends at the first entry that names no device.
+    """
+    if setting is None:
+        return list(devices)
+
+    def find(entry: str) -> Gpu | None:
+        if entry.startswith("MIG-") and devices:
+            return Gpu(entry, entry)
+        for gpu in devices:
+            if entry == gpu.id or (entry.startswith("GPU-") and gpu.uuid.startswith(entry)):
+                return Gpu(entry, gpu.uuid, gpu.exclusive)
+        return None
+
+    found = itertools.takewhile(bool, (find(entry.strip()) for entry in setting.split(",")))
+    return list({gpu.uuid: gpu for gpu in found if gpu}.values())
+
+
+def granted(ids: Sequence[str]) -> list[Gpu]:
+    """The devices that a scheduler handed out. Its word is taken for those that NVML does not show."""
+    devices = installed()
+    return [next(iter(visible(devices, entry)), Gpu(entry)) for entry in ids]
+
+
+def driver_started() -> bool:
+    """Whether this process has initialised CUDA, after which it cannot be forked. torch may not know."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED)

@@ -1,0 +1,138 @@
+"""Finding and ending the processes that relit started, however they have been re-parented.
+
+Everything that an agent starts carries its mark, a random value in the environment. A process is ours
+if it has the mark, or descends from or shares a session with one that has. Names are never used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+AGENT_MARK = "RELIT_AGENT_MARK"
+RANK_MARK = "RELIT_RANK_MARK"
+
+_PR_SET_CHILD_SUBREAPER = 36
+_JANITOR_S = 1.0
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    state: str
+    parent: int
+    session: int
+
+
+def describe(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            state, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
+    except (OSError, ValueError):
+        return None
+    return Process(pid, state.decode(), int(parent), int(session))
+
+
+def has_mark(pid: int, name: str, value: str) -> bool:
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            return f"{name}={value}".encode() in file.read().split(b"\0")
+    except OSError:
+        return False
+
+
+def writes_to(pid: int, pipe_inodes: Collection[int]) -> bool:
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{pid}/fd/{descriptor}") in {f"pipe:[{inode}]" for inode in pipe_inodes}:
+                return True
+    return False
+
+
+def living() -> list[Process]:
+    """Every process that has not ended. Empty where there is no /proc."""
+    pids = [int(name) for name in os.listdir("/proc") if name.isdigit()] if os.path.isdir("/proc") else []
+    return [process for pid in pids if (process := describe(pid)) and process.state != "Z"]
+
+
+def _with_descendants(roots: set[int], processes: list[Process]) -> set[int]:
+    family = set(roots)
+    while True:
+        more = {each.pid for each in processes if each.parent in family or each.session in family} - family
+        if not more:
+            return family
+        family |= more
+
+
+def kill(pid: int, number: int = signal.SIGKILL, *, group: bool = False) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        (os.killpg if group else os.kill)(pid, number)
+
+
+def kill_family(is_root: Callable[[Process], bool], timeout_s: float = 10.0) -> None:
+    """End the other processes that `is_root` picks, and all that they started. Wait until they have gone."""
+    began_at = time.monotonic()
+    doomed: set[int] = set()
+    ended: set[int] = set()
+    while time.monotonic() - began_at < timeout_s:
+        processes = [each for each in living() if each.pid != os.getpid()]
+        roots = {each.pid for each in processes if each.pid in doomed or each.session in ended or is_root(each)}
+        if not roots:
+            break
+        doomed = _with_descendants(roots, processes)
+        ended |= doomed
+        for pid in doomed:
+            if time.monotonic() - began_at > _JANITOR_S or not _is_janitor(pid):
+                kill(pid)
+        time.sleep(0.005)
+    _remove_torch_segments(ended)
+
+
+def kill_marked(mark: str) -> None:
+    kill_family(lambda process: has_mark(process.pid, AGENT_MARK, mark))
+
+
+def _is_janitor(pid: int) -> bool:
+    """Whether one of ours removes shared memory once its clients have ended, and so should end last."""
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            command = file.read()
+    except OSError:
+        return False
+    return b"resource_tracker" in command or b"torch_shm_manager" in command
+
+
+def _remove_torch_segments(pids: set[int]) -> None:
+    """torch names a shared tensor's file after the process that made it, and a kill leaves it there."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir("/dev/shm"):
+            maker = re.fullmatch(r"torch_(\d+)_\d+_\d+", name)
+            if maker and int(maker[1]) in pids:
+                with contextlib.suppress(OSError):
+                    os.unlink(f"/dev/shm/{name}")
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def reap() -> list[tuple[int, int]]:
+    """The pid and exit code of each child that has ended. A signal is its negative number."""
+    ended = []
+    with contextlib.suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            ended.append((found[0], os.waitstatus_to_exitcode(found[1])))
+    return ended
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

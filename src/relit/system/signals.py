@@ -1,0 +1,13 @@
+"""The signals that relit keeps for itself inside a rank."""
+
+from __future__ import annotations
+
+import signal
+
+# Real-time signals leave SIGUSR1 and SIGUSR2 to the user's code and to schedulers.
+_REAL_TIME: int | None = getattr(signal, "SIGRTMIN", None)
+
+#: Makes the main thread leave the call.
+INTERRUPT = _REAL_TIME + 9 if _REAL_TIME else int(signal.SIGXFSZ)
+#: Writes every thread's stack, even while the GIL is held.
+DUMP_STACKS = _REAL_TIME + 10 if _REAL_TIME else int(signal.SIGVTALRM)

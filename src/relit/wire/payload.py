@@ -1,0 +1,143 @@
+"""Arguments and results as bytes: pickle 5, with arrays and tensors left where they lie."""
+
+from __future__ import annotations
+
+import ctypes
+import marshal
+import pickle
+import sys
+import types
+from typing import Any
+
+from relit.wire import frames
+from relit.wire.frames import Buffer, Chunks
+
+_PLAIN = frozenset({type(None), bool, int, float})
+_PYTHON = sys.version_info[:2]
+
+#: The names that a rank finds when it imports the client's script. They travel by reference.
+importable_main_names: set[str] = set()
+
+
+class TooLarge(ValueError):
+    """A payload is past the limit."""
+
+
+class ForeignBytecode(RuntimeError):
+    """Code that travels by value was compiled by another minor version of Python."""
+
+
+def dumps(value: object, limit_bytes: int = frames.MAX_PAYLOAD_BYTES) -> Chunks:
+    """The pieces of one payload. They may be views of `value`, which must not change until they are sent."""
+    if type(value) in _PLAIN:
+        return (b"=" + pickle.dumps(value, 5),)
+    stream = _Pieces(limit_bytes)
+    buffers: list[memoryview] = []
+
+    def keep_apart(buffer: pickle.PickleBuffer) -> None:
+        buffers.append(buffer.raw())
+        stream.count(len(buffers[-1]))
+
+    _pickler_class()(stream, protocol=5, buffer_callback=keep_apart).dump(value)
+    if not buffers:
+        return (b"=", *stream.pieces)
+    return (b"+".ljust(64), *frames.join([stream.pieces, *([buffer] for buffer in buffers)]))
+
+
+def loads(body: Buffer) -> Any:
+    view = memoryview(body)
+    if view[0] == ord("="):
+        return pickle.loads(view[1:])
+    stream, *buffers = frames.split(view[64:])
+    return pickle.loads(stream, buffers=buffers)
+
+
+class _Pieces:
+    """A file that keeps what is written to it, uncopied, and refuses to grow past a limit."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.pieces: list[Buffer] = []
+        self._room = self._limit_bytes = limit_bytes
+
+    def write(self, data: Buffer) -> None:
+        self.count(len(data))
+        self.pieces.append(data)
+
+    def count(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise TooLarge(
+                f"it is larger than the limit of {self._limit_bytes / 2**30:g} GiB for one message. "
+                "Save it to a file and pass the path."
+            )
+
+
+_pickler: Any = None
+
+
+def _pickler_class() -> Any:
+    global _pickler
+    if _pickler is None:
+        import cloudpickle
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            def reducer_override(self, value: Any) -> Any:
+                if type(value) is types.CodeType:
+                    return _load_code, (_PYTHON, marshal.dumps(value))
+                if isinstance(value, type | types.FunctionType) and _is_shared_with_main(value):
+                    return NotImplemented
+                torch = sys.modules.get("torch")
+                if type(value) is getattr(torch, "Tensor", None):
+                    return _reduce_tensor(torch, value)
+                return super().reducer_override(value)
+
+        _pickler = Pickler
+    return _pickler
+
+
+def _is_shared_with_main(value: Any) -> bool:
+    if value.__module__ != "__main__":
+        return False
+    path = value.__qualname__.split(".")
+    found = sys.modules["__main__"]
+    for name in path:
+        found = getattr(found, name, None)  # type: ignore[assignment]
+    return found is value and path[0] in importable_main_names
+
+
+def _load_code(python: tuple[int, int], code: bytes) -> Any:
+    # Bytecode of another version would crash the interpreter.
+    if tuple(python) != _PYTHON:
+        raise ForeignBytecode(
+            f"A lambda, a closure or a notebook's code was compiled by Python {python[0]}.{python[1]} and "
+            f"cannot run on {_PYTHON[0]}.{_PYTHON[1]}. Define it at the top level of a .py file, or use the "
+            "same minor version of Python on the client and on the workers."
+        )
+    return marshal.loads(code)
+
+
+def _reduce_tensor(torch: Any, tensor: Any) -> Any:
+    if tensor.is_meta:
+        return NotImplemented
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        return tensor.detach().cpu().__reduce_ex__(5)
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    data = None
+    if dense.numel():
+        memory = (ctypes.c_ubyte * (dense.numel() * dense.element_size())).from_address(dense.data_ptr())
+        memory.owner = dense  # type: ignore[attr-defined]
+        data = pickle.PickleBuffer(memory)
+    dtype = str(dense.dtype).removeprefix("torch.")
+    return _load_tensor, (data, dtype, tuple(dense.shape), tensor.requires_grad), vars(tensor) or None, None, None, _set_attributes
+
+
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def _load_tensor(data: Buffer | None, dtype: str, shape: tuple[int, ...], requires_grad: bool) -> Any:
+    import torch
+
+    kind = getattr(torch, dtype)
+    tensor = torch.empty(shape, dtype=kind) if data is None else torch.frombuffer(data, dtype=kind).view(shape)
+    return tensor.detach().requires_grad_(requires_grad)

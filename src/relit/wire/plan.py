@@ -1,0 +1,91 @@
+"""What the client tells the lead about the gang that it wants. Each change has a higher epoch."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from relit.spec.spec import Spec
+
+#: Inherited variables that libraries read when they are imported. Changing one restarts the template.
+_READ_AT_IMPORT = ("OMP_", "MKL_", "OPENBLAS_", "TORCH", "PYTORCH", "CUDA", "NCCL", "LD_", "TF_", "XLA_", "JAX_")
+#: Libraries set these in the client as a side effect.
+_SET_BY_IMPORT = ("TORCHINDUCTOR_CACHE_DIR", "CUDA_MODULE_LOADING")
+
+
+@dataclass(frozen=True)
+class Host:
+    """One agent, and the workers that it supervises."""
+
+    #: Never used again for a replacement.
+    id: str
+    #: The machine, as the user knows it. Faults name it.
+    name: str
+    #: Where ranks reach each other.
+    address: str
+    #: Where other agents reach this one: a port at `address`, or the path of a Unix socket.
+    endpoint: int | str
+    #: The workers' names.
+    workers: list[str]
+    #: The GPUs that the back end granted. None leaves the agent to use all that it can see.
+    gpus: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    gang: str
+    epoch: int
+    spec: Spec
+    #: In rank order.
+    hosts: list[Host]
+    #: The client's working directory. Unless `project_root` is None, ranks get its copy under that project.
+    directory: str
+    project_root: str | None = None
+    #: Variables of the client's that ranks inherit.
+    inherited: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def workers(self) -> int:
+        return sum(len(host.workers) for host in self.hosts)
+
+    def ranks_by_host(self) -> dict[str, range]:
+        ranges, first = {}, 0
+        for host in self.hosts:
+            ranges[host.id] = range(first, first + len(host.workers) * self.spec.layout.num_proc)
+            first = ranges[host.id].stop
+        return ranges
+
+    def worker(self, number: int) -> tuple[Host, str]:
+        """A worker's host and name."""
+        for host in self.hosts:
+            if number < len(host.workers):
+                return host, host.workers[number]
+            number -= len(host.workers)
+        raise IndexError(number)
+
+    def import_time_variables(self) -> dict[str, str]:
+        return {
+            name: value
+            for name, value in self.inherited.items()
+            if name.startswith(_READ_AT_IMPORT) and name not in _SET_BY_IMPORT
+        }
+
+    def keeps_ranks_of(self, earlier: Plan) -> bool:
+        """Whether every surviving rank keeps its number and its process, and so can go on with its call."""
+        places = zip(self.hosts, earlier.hosts, strict=False)
+        known = {host.id for host in earlier.hosts}
+        return (
+            self.spec == earlier.spec
+            and self.import_time_variables() == earlier.import_time_variables()
+            and len(self.hosts) == len(earlier.hosts)
+            and all(new == old or (new.id not in known and len(new.workers) == len(old.workers)) for new, old in places)
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Plan:
+        hosts = [Host(**host) for host in fields["hosts"]]
+        return cls(**{**fields, "spec": Spec.from_json(fields["spec"]), "hosts": hosts})

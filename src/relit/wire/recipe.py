@@ -1,0 +1,90 @@
+"""How the client describes code to ranks. Both descriptions travel as content, named by their digests."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from relit.wire.frames import Buffer
+
+#: In an agent's folder: the content store, and the manifest now in force for each project.
+CONTENT = "content"
+ACTIVE_PROJECTS = "projects.json"
+
+
+def digest_of(data: Buffer) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def batches(sizes: Mapping[str, int], most_bytes: int = 16 << 20) -> Iterator[list[str]]:
+    """Digests in groups small enough to hold in memory and to send as one message."""
+    batch: list[str] = []
+    total = 0
+    for digest, size in sizes.items():
+        if batch and total + size > most_bytes:
+            yield batch
+            batch, total = [], 0
+        batch.append(digest)
+        total += size
+    if batch:
+        yield batch
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A project's files as they were at `.to()`."""
+
+    #: The project's real path on the client.
+    root: str
+    #: Each file's digest, by its path below the root.
+    files: dict[str, str]
+    executables: list[str] = field(default_factory=list)
+    #: Whether the workers see the client's own files at `root`, so that nothing need be written.
+    in_place: bool = False
+
+    def encode(self) -> bytes:
+        return json.dumps(vars(self), sort_keys=True).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Manifest:
+        return cls(**json.loads(data))
+
+
+@dataclass(frozen=True)
+class ModuleRef:
+    name: str
+    #: Its file on the client, given only when the name alone would not find it.
+    path: str | None = None
+    is_script: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a rank gets hold of one callable. Paths are the client's."""
+
+    name: str
+    is_class: bool
+    #: Either `module` and `qualname` are set, or `pickled`, which is a digest.
+    module: ModuleRef | None = None
+    qualname: str = ""
+    pickled: str | None = None
+    init_args: str | None = None
+    #: The client's `__main__`, where a rank can import it.
+    script: ModuleRef | None = None
+    sys_path: list[str] = field(default_factory=list)
+    #: The part of `sys_path` that lies in the user's projects.
+    project_path: list[str] = field(default_factory=list)
+    argv: list[str] = field(default_factory=list)
+
+    def encode(self) -> bytes:
+        return json.dumps(dataclasses.asdict(self), sort_keys=True).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Recipe:
+        fields = json.loads(data)
+        for name in ("module", "script"):
+            fields[name] = fields[name] and ModuleRef(**fields[name])
+        return cls(**fields)

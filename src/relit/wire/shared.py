@@ -1,0 +1,46 @@
+"""Large bodies in anonymous shared memory, so that all the ranks of a host read one copy.
+
+The memory has no name, so it cannot be left behind. Other processes open it through /proc.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import weakref
+
+#: Below this, copying through a socket is cheaper than mapping.
+SHARE_FROM_BYTES = 1 << 20
+
+
+class SharedBytes(mmap.mmap):
+    """Memory that other processes of this user can map by `path`, for as long as this object lives."""
+
+    path: str
+
+
+def allocate(size: int) -> memoryview:
+    if size < SHARE_FROM_BYTES or not hasattr(os, "memfd_create"):
+        return memoryview(bytearray(size))
+    descriptor = os.memfd_create("relit")
+    try:
+        os.ftruncate(descriptor, size)
+        memory = SharedBytes(descriptor, size)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    memory.path = f"/proc/{os.getpid()}/fd/{descriptor}"
+    weakref.finalize(memory, os.close, descriptor)
+    return memoryview(memory)
+
+
+def path_of(body: memoryview) -> str | None:
+    """Where another process can map this body, if it is the whole of a shared allocation."""
+    owner = body.obj
+    return owner.path if isinstance(owner, SharedBytes) and len(owner) == len(body) else None
+
+
+def map_private(path: str) -> memoryview:
+    """A writable view of a file. Pages are copied only when they are written."""
+    with open(path, "rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
