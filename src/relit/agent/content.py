@@ -34,7 +34,9 @@ class Content:
 
     def home_of(self, root: str) -> str:
         """Where the copy of a project lies. It keeps its own name, which code sometimes relies on."""
-        return str(self._folder / "code" / digest_of(root.encode())[:8] / (os.path.basename(root) or "project"))
+        return str(
+            self._folder / "code" / digest_of(root.encode())[:8] / (os.path.basename(root) or "project")
+        )
 
     async def op_missing(self, message: Message, body: memoryview) -> Answer:
         present = set(await asyncio.to_thread(os.listdir, self._store))
@@ -47,7 +49,9 @@ class Content:
     async def op_spread(self, message: Message, body: memoryview) -> Answer:
         """Give every other host what it lacks of these digests, then put these manifests in force on all."""
         others = [host.id for host in self._services.hosts if host.id != self._services.host_id]
-        await asyncio.gather(self.op_activate(message, body), *(self._bring(other, message) for other in others))
+        await asyncio.gather(
+            self.op_activate(message, body), *(self._bring(other, message) for other in others)
+        )
         return {}, ()
 
     async def op_activate(self, message: Message, body: memoryview) -> Answer:
@@ -59,7 +63,9 @@ class Content:
     async def _bring(self, host_id: str, message: Message) -> None:
         ask = self._services.ask
         missing = (await ask(host_id, "content", "missing", digests=message["digests"]))[0]["digests"]
-        sizes = await asyncio.to_thread(lambda: {digest: self.path_of(digest).stat().st_size for digest in missing})
+        sizes = await asyncio.to_thread(
+            lambda: {digest: self.path_of(digest).stat().st_size for digest in missing}
+        )
         for batch in batches(sizes):
             parts = await asyncio.to_thread(self._read, batch)
             await ask(host_id, "content", "store", frames.join(parts), digests=batch)

@@ -20,7 +20,9 @@ def base_environment(plan: Plan, host: Host) -> dict[str, str]:
     spec = plan.spec
     ranks_here = len(host.workers) * spec.layout.num_proc
     cpus = processes.usable_cpus()
-    share = min(cpus, spec.resources.cpus / spec.layout.num_proc) if spec.resources.cpus else cpus / ranks_here
+    share = (
+        min(cpus, spec.resources.cpus / spec.layout.num_proc) if spec.resources.cpus else cpus / ranks_here
+    )
     defaults = {
         "OMP_NUM_THREADS": str(max(1, int(share))),
         # Asking the CUDA driver whether it is there would make the template unsafe to fork.

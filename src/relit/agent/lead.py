@@ -104,12 +104,16 @@ class Lead:
         try:
             if member is None:
                 here = host.id == self._services.host_id
-                member = self._enlist(host, self._supervisor if here else await self._services.dial(host, "lead"))
+                member = self._enlist(
+                    host, self._supervisor if here else await self._services.dial(host, "lead")
+                )
                 renumber = True
             return await member.join(plan, renumber)
         except OSError as error:
             if host.id != self._services.host_id:
-                self._mark_lost(host, Fault(Kind.CRASH, host=host.name, message=f"Could not reach it: {error}"))
+                self._mark_lost(
+                    host, Fault(Kind.CRASH, host=host.name, message=f"Could not reach it: {error}")
+                )
             raise
 
     def _enlist(self, host: Host, route: Peer | Supervisor) -> Member:
@@ -185,7 +189,9 @@ class Lead:
             self._mark_lost(member.host, fault)
             self.controller.host_leaving(member.ranks, fault)
         elif message["rank"] is not None and message["rank"] in member.ranks:
-            translate.feed(self.controller, message, memoryview(body[0]) if body else frames.EMPTY, self._locate)
+            translate.feed(
+                self.controller, message, memoryview(body[0]) if body else frames.EMPTY, self._locate
+            )
         if self.controller.commands or kind != "returned":
             self._carry_out()
 

@@ -1,6 +1,6 @@
 """The agent's program: it listens, takes the role that it is given, and sees that nothing outlives it.
 
-    SIGTERM  a pre-emption notice      SIGUSR1  the time limit is near      SIGINT, SIGHUP  end now
+SIGTERM  a pre-emption notice      SIGUSR1  the time limit is near      SIGINT, SIGHUP  end now
 """
 
 from __future__ import annotations
@@ -106,7 +106,9 @@ class Agent:
         family = socket.AF_INET6 if ":" in config.listen_address else socket.AF_INET
         listener = socket.create_server((config.listen_address, config.listen_port), family=family)
         inward = tls.context(self._key, server=True)
-        server = await loop.create_server(self._accept, sock=listener, ssl=inward, ssl_handshake_timeout=_HELLO_S)
+        server = await loop.create_server(
+            self._accept, sock=listener, ssl=inward, ssl_handshake_timeout=_HELLO_S
+        )
         if config.port_file:
             Path(config.port_file + ".partial").write_text(str(listener.getsockname()[1]))
             os.replace(config.port_file + ".partial", config.port_file)
@@ -237,7 +239,9 @@ class Agent:
     async def _leave(self, kind: Kind) -> None:
         """Stay for the grace period, or until the calls here have ended and their outcomes are taken."""
         why = "is reaching its time limit" if kind == Kind.TIME_LIMIT else "was told to stop by SIGTERM"
-        self._supervisor.report({"type": "leaving", "fault": Fault(kind, message=f"The worker {why}.").to_json()}, ())
+        self._supervisor.report(
+            {"type": "leaving", "fault": Fault(kind, message=f"The worker {why}.").to_json()}, ()
+        )
         self._supervisor.pass_on_sigterm()
         plan = self._supervisor.plan
         deadline = time.monotonic() + (plan.spec.grace_period_s + 15 if plan else 0)
@@ -249,7 +253,9 @@ class Agent:
 
     def _is_needed(self) -> bool:
         lead = self._lead
-        owed = lead is not None and bool(lead.controller.running or (lead.controller.outcomes and lead.clients.peers))
+        owed = lead is not None and bool(
+            lead.controller.running or (lead.controller.outcomes and lead.clients.peers)
+        )
         return owed or self._supervisor.busy
 
     def _on_bug(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

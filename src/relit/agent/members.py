@@ -28,13 +28,17 @@ class Member:
     async def join(self, plan: Plan, renumber: bool) -> list[int]:
         """Returns the host's free ports."""
         if isinstance(self.route, Peer):
-            reply = (await self.route.request({"type": "join", "plan": plan.to_json(), "renumber": renumber}))[0]
+            reply = (
+                await self.route.request({"type": "join", "plan": plan.to_json(), "renumber": renumber})
+            )[0]
         else:
             reply = (await self.route.join(plan, renumber))[0]
         return list(reply["ports"])
 
 
-def split_by_member(members: Sequence[Member], ranks: Sequence[int]) -> Iterator[tuple[Member, list[int] | None]]:
+def split_by_member(
+    members: Sequence[Member], ranks: Sequence[int]
+) -> Iterator[tuple[Member, list[int] | None]]:
     """Each member's share of some ranks, or None where that is all of its own. `members` is in rank order."""
     ordered = ranks if isinstance(ranks, range) else sorted(ranks)
     position = 0

@@ -40,11 +40,15 @@ class Output:
     def drain(self) -> None:
         """Pass on all that has been written so far, and no more: the child may write without end."""
         for read, _ in self._poller.poll(0):
-            capacity = fcntl.fcntl(read, fcntl.F_GETPIPE_SZ) if hasattr(fcntl, "F_GETPIPE_SZ") else _READ_BYTES
+            capacity = (
+                fcntl.fcntl(read, fcntl.F_GETPIPE_SZ) if hasattr(fcntl, "F_GETPIPE_SZ") else _READ_BYTES
+            )
             self._read(read, capacity)
 
     def last_words(self, since: float) -> str:
-        return b"".join(data for at, data in self._tail if at >= since)[-_TAIL_BYTES:].decode(errors="replace")
+        return b"".join(data for at, data in self._tail if at >= since)[-_TAIL_BYTES:].decode(
+            errors="replace"
+        )
 
     def close(self) -> None:
         self.drain()

@@ -140,7 +140,9 @@ class RankProcess:
         self._stacks.close()
         self.attempts.clear()
         words = self.output.last_words(since=max(self.call_began_at, time.monotonic() - _LAST_WORDS_S))
-        self._on_death(self, deaths.fault_of(code, words, kernel_killed=cgroups.oom_kills() > self._oom_kills))
+        self._on_death(
+            self, deaths.fault_of(code, words, kernel_killed=cgroups.oom_kills() > self._oom_kills)
+        )
         if self.pid is not None:
             await asyncio.to_thread(self._kill_what_it_started, self.pid)
         self.gone.set()

@@ -45,7 +45,13 @@ class Setup:
 
         framework = framework_named(spec.layout.framework)
         preload = framework.preload if spec.runtime.preload is None else tuple(spec.runtime.preload)
-        key = (spec.runtime, preload, spec.layout.options, plan.import_time_variables(), environment["OMP_NUM_THREADS"])
+        key = (
+            spec.runtime,
+            preload,
+            spec.layout.options,
+            plan.import_time_variables(),
+            environment["OMP_NUM_THREADS"],
+        )
         is_new = self.templates is None or key != self._template_key
         if self.templates is None or is_new:
             if self.templates:
@@ -59,7 +65,9 @@ class Setup:
         if plan.project_root is None:
             return plan.directory
         inside = os.path.relpath(plan.directory, plan.project_root)
-        copy = os.path.join(self._content.home_of(plan.project_root), "" if inside.startswith("..") else inside)
+        copy = os.path.join(
+            self._content.home_of(plan.project_root), "" if inside.startswith("..") else inside
+        )
         directory = os.path.normpath(plan.spec.runtime.working_dir or copy)
         os.makedirs(directory, exist_ok=True)
         return directory

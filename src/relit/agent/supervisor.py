@@ -61,7 +61,9 @@ class Supervisor:
         """Get ready for a plan. The answer has a free port for each rank here."""
         async with self._joining:
             if self.plan and plan.epoch < self.plan.epoch:
-                raise ValueError(f"Epoch {plan.epoch} is stale: this host has joined epoch {self.plan.epoch}.")
+                raise ValueError(
+                    f"Epoch {plan.epoch} is stale: this host has joined epoch {self.plan.epoch}."
+                )
             host = self._own_host(plan)
             self.plan, self._services.hosts = plan, plan.hosts
             if renumber:
@@ -169,7 +171,11 @@ class Supervisor:
 
     def _on_inspect(self, message: Message, body: memoryview) -> None:
         async def inspect(process: RankProcess) -> None:
-            found = {"attempt": message["attempt"], "stopped": process.is_stopped(), "stack": await process.stack()}
+            found = {
+                "attempt": message["attempt"],
+                "stopped": process.is_stopped(),
+                "stack": await process.stack(),
+            }
             self.report({"type": "inspected", "rank": process.rank, **found}, ())
 
         for process in self._named(message):
@@ -316,7 +322,9 @@ class Supervisor:
         self.report({"type": "output", "rank": process.rank, "stream": stream}, (data,))
 
     def _template_wrote(self, stream: int, data: bytes) -> None:
-        self.report({"type": "output", "rank": None, "stream": stream, "host": self._services.host_id}, (data,))
+        self.report(
+            {"type": "output", "rank": None, "stream": stream, "host": self._services.host_id}, (data,)
+        )
 
     def _died(self, process: RankProcess, fault: Fault) -> None:
         stack = self._stacks.pop(process, None)

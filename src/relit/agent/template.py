@@ -30,7 +30,9 @@ class Blueprint:
 
 
 class Template:
-    def __init__(self, blueprint: Blueprint, children: Children, on_output: Callable[[int, bytes], None]) -> None:
+    def __init__(
+        self, blueprint: Blueprint, children: Children, on_output: Callable[[int, bytes], None]
+    ) -> None:
         self.alive = True
         #: Gives whether it can fork, or raises StartupError.
         self.ready: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
@@ -102,7 +104,9 @@ class Template:
         self._output.close()
         if not self.ready.done():
             words = self._output.last_words(since=0)
-            self.ready.set_exception(StartupError(f"The worker's Python ended while importing libraries.\n{words}"))
+            self.ready.set_exception(
+                StartupError(f"The worker's Python ended while importing libraries.\n{words}")
+            )
         while self._forking:
             self._forking.popleft()(None)
         if self.ready.exception() is None and self.ready.result():
@@ -112,7 +116,9 @@ class Template:
 class Templates:
     """Keeps a template ready: the same one while it lives, or a spare where each can make only one rank."""
 
-    def __init__(self, blueprint: Blueprint, children: Children, on_output: Callable[[int, bytes], None]) -> None:
+    def __init__(
+        self, blueprint: Blueprint, children: Children, on_output: Callable[[int, bytes], None]
+    ) -> None:
         self.blueprint = blueprint
         self._children, self._on_output = children, on_output
         self._forks = True

@@ -64,7 +64,12 @@ def for_hosts(command: model.Command) -> tuple[Message, memoryview]:
     """A command as the message that hosts get, without its ranks."""
     if isinstance(command, model.Run):
         call, body = command.request.content
-        how = {"type": "run", "side": command.side, "generation": command.generation, "intact": command.intact}
+        how = {
+            "type": "run",
+            "side": command.side,
+            "generation": command.generation,
+            "intact": command.intact,
+        }
         return {**call, **how}, body
     if isinstance(command, model.Notify):
         return {"type": "notice", "attempt": command.attempt, "fault": command.fault.to_json()}, frames.EMPTY

@@ -2,6 +2,9 @@
 
 Every method blocks, has a deadline, and may be called from any thread. Waiting, shrinking, growing and
 choosing the lead are the gang's business.
+
+A gang whose spec has an `inactivity_ttl_s` is a lasting one: it outlives its client, and a later program
+finds it by name. Any other gang must end soon after its client does, however that ends.
 """
 
 from __future__ import annotations
@@ -9,7 +12,7 @@ from __future__ import annotations
 import socket
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from relit.faults.fault import Fault
 from relit.spec.spec import Spec
@@ -59,6 +62,9 @@ class Allocation(Protocol):
     def release(self) -> None:
         """Remove everything. It may run at interpreter exit, when no thread can be started."""
 
+    def leave(self) -> None:
+        """Let go of what this process holds of a lasting gang, and leave that running. Likewise at exit."""
+
 
 @runtime_checkable
 class Backend(Protocol):
@@ -68,3 +74,9 @@ class Backend(Protocol):
 
     def open(self, gang: str, spec: Spec) -> Allocation:
         """An allocation with no workers yet. Raises LaunchError for a spec that it could never serve."""
+
+    def find(self, gang: str, cluster: Mapping[str, Any]) -> Allocation | None:
+        """The lasting gang of this name, whose `poll` gives its hosts. `cluster` is as in `Spec`."""
+
+    def lasting_gangs(self, cluster: Mapping[str, Any]) -> list[str]:
+        """The names that `find` would find."""

@@ -50,7 +50,9 @@ class Local:
                 f"{', or cap the device with gpu_memory=' if spec.resources.gpus else ''}."
             )
         if spec.image_id:
-            notice_once(f"image_id={spec.image_id!r} is not used here: local workers run this program's Python.")
+            notice_once(
+                f"image_id={spec.image_id!r} is not used here: local workers run this program's Python."
+            )
         if unused := sorted(spec.cluster):
             notice_once(f"The local back end does not use {', '.join(unused)}.")
         return LocalAllocation(gang, self.hosts)
@@ -135,7 +137,9 @@ class LocalAllocation:
                 self.agents[position] = _AgentProcess(f"agent-{next(self._numbers)}", claims.locks.values())
             agent = self.agents[position]
             names = [f"{self._gang}-{number}" for number in numbers]
-            self._hosts[position] = Host(agent.id, socket.gethostname(), "127.0.0.1", agent.socket_path, names, gpus)
+            self._hosts[position] = Host(
+                agent.id, socket.gethostname(), "127.0.0.1", agent.socket_path, names, gpus
+            )
 
     def poll(self) -> Progress:
         return Progress([self._hosts[position] for position in sorted(self._hosts)])

@@ -29,7 +29,11 @@ class GpuClaims:
         try:
             assign_gpus(fraction, workers, num_proc, list(self.locks))
         except PlacementError as error:
-            held = f" Another relit gang holds GPU {', '.join(taken)}: tear it down to free them." if taken else ""
+            held = (
+                f" Another relit gang holds GPU {', '.join(taken)}: tear it down to free them."
+                if taken
+                else ""
+            )
             raise ResourceNotAvailableError(f"{error}{held}") from None
         return [gpu.id for gpu in self.locks]
 

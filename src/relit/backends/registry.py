@@ -39,7 +39,9 @@ def choose(given: str | Backend | None) -> Backend:
 def project_settings() -> dict[str, Any]:
     """`[tool.relit]` from the nearest pyproject.toml above the working directory."""
     here = Path.cwd()
-    file = next((path for folder in (here, *here.parents) if (path := folder / "pyproject.toml").is_file()), None)
+    file = next(
+        (path for folder in (here, *here.parents) if (path := folder / "pyproject.toml").is_file()), None
+    )
     data = file.read_bytes() if file else b""
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
     if "relit" not in text:

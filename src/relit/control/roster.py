@@ -51,5 +51,6 @@ class Roster:
     def _can_answer(self, worker: int, instance: str | None) -> bool:
         ranks = [self.ranks[number] for number in self._of([worker])]
         return all(
-            rank.status is not Status.LOST and (instance is None or instance in rank.instances) for rank in ranks
+            rank.status is not Status.LOST and (instance is None or instance in rank.instances)
+            for rank in ranks
         )

@@ -142,7 +142,9 @@ def _instance(kind: type[Exception], ours: tuple[type[RemoteError], ...], args: 
 @functools.lru_cache(maxsize=256)
 def _join(kind: type[Exception], ours: tuple[type[RemoteError], ...]) -> type[Exception]:
     wanted = (kind, *ours)
-    bases = tuple(dict.fromkeys(a for a in wanted if not any(b is not a and issubclass(b, a) for b in wanted)))
+    bases = tuple(
+        dict.fromkeys(a for a in wanted if not any(b is not a and issubclass(b, a) for b in wanted))
+    )
     named = ours[0] if ours and kind is RemoteError else kind
 
     def reduce(error: Exception) -> tuple[Any, ...]:

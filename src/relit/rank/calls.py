@@ -89,7 +89,12 @@ class Calls:
     def _context(self, message: Message) -> Context:
         place = self.place
         return Context(
-            place.rank, place.world_size, place.local_rank, message["call"], message["number"], "probe" in message
+            place.rank,
+            place.world_size,
+            place.local_rank,
+            message["call"],
+            message["number"],
+            "probe" in message,
         )
 
     def _run(
@@ -160,4 +165,6 @@ def _encode(result: object, as_json: bool) -> Chunks:
 
 def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
     """None takes back an exception that has not been raised yet."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind) if kind else None)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(thread), ctypes.py_object(kind) if kind else None
+    )

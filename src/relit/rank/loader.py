@@ -81,7 +81,9 @@ class Loader:
         for project in projects.values():
             files = Manifest.decode(self._read(project["manifest"])).files
             home = project["home"]
-            digests.update({f"{home}/{path}": digest for path, digest in files.items() if path.endswith(".py")})
+            digests.update(
+                {f"{home}/{path}": digest for path, digest in files.items() if path.endswith(".py")}
+            )
         if self._sources.is_stale(digests):
             return False
         self._sources.use(digests)

@@ -67,7 +67,9 @@ class RankProcess:
             memory.return_freed_memory()
         startup.show_log_records(self.spec.runtime.log_level)
         self._stacks = Stacks(self)
-        self._calls = Calls(self.place, Loader(assignment["folder"]), self._stacks, self._interrupts, self._link)
+        self._calls = Calls(
+            self.place, Loader(assignment["folder"]), self._stacks, self._interrupts, self._link
+        )
         self._side_threads = ThreadPoolExecutor(
             self.spec.layout.max_threads_per_proc, "relit-side", initializer=memory.exempt_thread_stack
         )
@@ -232,7 +234,10 @@ class RankProcess:
                 if attempt.id == message["attempt"]:
                     attempt.notice = Fault(**message["fault"])
         elif kind == "pulse":
-            before, self._progress = self._progress, Life.beats + sum(s.progress() for s in self._stacks.active)
+            before, self._progress = (
+                self._progress,
+                Life.beats + sum(s.progress() for s in self._stacks.active),
+            )
             if self._progress != before:
                 self._link.tell({"type": "alive"})
         elif kind == "exit":

@@ -34,7 +34,8 @@ class Sources:
     def is_stale(self, digests: dict[str, str]) -> bool:
         """Whether a module that this process has imported would differ under `digests`."""
         return any(
-            name in sys.modules and digests.get(path) != digest for name, (path, digest) in self._loaded.items()
+            name in sys.modules and digests.get(path) != digest
+            for name, (path, digest) in self._loaded.items()
         )
 
     def use(self, digests: dict[str, str]) -> None:

@@ -108,7 +108,11 @@ class Watcher:
             self._interrupts.knock()
             blocked_s = time.monotonic() - self._interrupts.heard_at if inside else 0.0
             with self._acting:
-                if self._stopping == attempt and waited_s > _HELP_AFTER_S and not self._try_release(blocked_s):
+                if (
+                    self._stopping == attempt
+                    and waited_s > _HELP_AFTER_S
+                    and not self._try_release(blocked_s)
+                ):
                     self._stopping = None
                     self._give_up(attempt)
             time.sleep(_STEP_S)

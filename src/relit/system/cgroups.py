@@ -39,5 +39,9 @@ def oom_kills() -> int:
 
 
 def memory_limit_bytes() -> int | None:
-    texts = [_read(folder / name).strip() for folder in _folders() for name in ("memory.limit_in_bytes", "memory.max")]
+    texts = [
+        _read(folder / name).strip()
+        for folder in _folders()
+        for name in ("memory.limit_in_bytes", "memory.max")
+    ]
     return min((int(text) for text in texts if text.isdigit() and int(text) < _UNLIMITED_FROM), default=None)

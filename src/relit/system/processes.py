@@ -83,7 +83,9 @@ def kill_family(is_root: Callable[[Process], bool], timeout_s: float = 10.0) -> 
     ended: set[int] = set()
     while time.monotonic() - began_at < timeout_s:
         processes = [each for each in living() if each.pid != os.getpid()]
-        roots = {each.pid for each in processes if each.pid in doomed or each.session in ended or is_root(each)}
+        roots = {
+            each.pid for each in processes if each.pid in doomed or each.session in ended or is_root(each)
+        }
         if not roots:
             break
         doomed = _with_descendants(roots, processes)

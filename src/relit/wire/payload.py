@@ -128,7 +128,14 @@ def _reduce_tensor(torch: Any, tensor: Any) -> Any:
         memory.owner = dense  # type: ignore[attr-defined]
         data = pickle.PickleBuffer(memory)
     dtype = str(dense.dtype).removeprefix("torch.")
-    return _load_tensor, (data, dtype, tuple(dense.shape), tensor.requires_grad), vars(tensor) or None, None, None, _set_attributes
+    return (
+        _load_tensor,
+        (data, dtype, tuple(dense.shape), tensor.requires_grad),
+        vars(tensor) or None,
+        None,
+        None,
+        _set_attributes,
+    )
 
 
 def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
@@ -139,5 +146,7 @@ def _load_tensor(data: Buffer | None, dtype: str, shape: tuple[int, ...], requir
     import torch
 
     kind = getattr(torch, dtype)
-    tensor = torch.empty(shape, dtype=kind) if data is None else torch.frombuffer(data, dtype=kind).view(shape)
+    tensor = (
+        torch.empty(shape, dtype=kind) if data is None else torch.frombuffer(data, dtype=kind).view(shape)
+    )
     return tensor.detach().requires_grad_(requires_grad)

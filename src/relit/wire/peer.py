@@ -120,7 +120,9 @@ class Peer(asyncio.BufferedProtocol):
 
     async def drained(self) -> None:
         """Wait until everything sent so far has left this process, or the connection has ended."""
-        while not self.closed and self._transport and (self._unsent or self._transport.get_write_buffer_size()):
+        while (
+            not self.closed and self._transport and (self._unsent or self._transport.get_write_buffer_size())
+        ):
             await asyncio.sleep(0.005)
 
     def close(self) -> None:

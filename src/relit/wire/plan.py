@@ -9,7 +9,19 @@ from typing import Any
 from relit.spec.spec import Spec
 
 #: Inherited variables that libraries read when they are imported. Changing one restarts the template.
-_READ_AT_IMPORT = ("OMP_", "MKL_", "OPENBLAS_", "TORCH", "PYTORCH", "CUDA", "NCCL", "LD_", "TF_", "XLA_", "JAX_")
+_READ_AT_IMPORT = (
+    "OMP_",
+    "MKL_",
+    "OPENBLAS_",
+    "TORCH",
+    "PYTORCH",
+    "CUDA",
+    "NCCL",
+    "LD_",
+    "TF_",
+    "XLA_",
+    "JAX_",
+)
 #: Libraries set these in the client as a side effect.
 _SET_BY_IMPORT = ("TORCHINDUCTOR_CACHE_DIR", "CUDA_MODULE_LOADING")
 
@@ -79,7 +91,10 @@ class Plan:
             self.spec == earlier.spec
             and self.import_time_variables() == earlier.import_time_variables()
             and len(self.hosts) == len(earlier.hosts)
-            and all(new == old or (new.id not in known and len(new.workers) == len(old.workers)) for new, old in places)
+            and all(
+                new == old or (new.id not in known and len(new.workers) == len(old.workers))
+                for new, old in places
+            )
         )
 
     def to_json(self) -> dict[str, Any]:

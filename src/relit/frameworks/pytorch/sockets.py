@@ -47,7 +47,8 @@ class GroupSockets:
         with contextlib.ExitStack() as duplicates:
             connections = [duplicates.enter_context(each) for each in self._connections()]
             counters = [
-                each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)[_BYTE_COUNTERS] for each in connections
+                each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)[_BYTE_COUNTERS]
+                for each in connections
             ]
             unread = any(fcntl.ioctl(each, termios.FIONREAD, bytes(4)) != bytes(4) for each in connections)
             if unread or counters != self._counters:
