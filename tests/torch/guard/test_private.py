@@ -11,6 +11,8 @@ from tests.torch.guard import rig
 def test_modules_and_tensors():
     norm = nn.BatchNorm1d(2)
     norm.register_buffer("cache", torch.ones(1), persistent=False)
+    model = nn.Sequential(rig.Net(), norm, nn.Sequential(norm, nn.ReLU()))
+    assert private.modules_under(model) == list(model.modules())
     assert isinstance(norm, private.BatchNorm)
     assert list(private.own_parameters(norm)) == ["weight", "bias"]
     assert [name for name in private.own_buffers(norm) if not private.is_persistent(norm, name)] == ["cache"]
@@ -34,6 +36,7 @@ def missing_names():
     settings = ["reduce_scatter_unused_params", "reduce_grads", "all_reduce_grads", "gradient_divide_factor"]
     wanted = [
         (vars(wrapper), [*private.DDP_SWITCHES, "bucket_bytes_cap", "parameters_to_ignore"]),
+        (dir(torch.distributed), ["_broadcast_coalesced"]),
         (dir(wrapper.reducer), ["_rebuild_buckets"]),
         (vars(group), ["_all_gather_comm", "_reduce_scatter_comm", *settings]),
         (dir(group), ["post_backward", "finalize_backward"]),

@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from relit.faults.errors import OutOfMemory
 from relit.rank.context import Context, Running
@@ -245,21 +246,33 @@ def test_zero_grad_abandons_a_window(kind):
 
 
 def compiled(kind, backend):
-    net = rig.Net()
+    net, trap = rig.Net(), rig.Trap()
+    net.trap.check = lambda *unused: None  # it would break the graph, so the faults strike from outside
+    armed = []
+    net.layers[1][0].weight.register_hook(lambda gradient: trap.fire() if armed else None)
     if kind == "fsdp":
-        for layer in net.layers:
-            layer.compile(backend=backend)
-    model = rig.wrap(net, kind)
-    if kind != "fsdp":
-        net.trap.check = torch.compiler.disable(net.trap.check)
-        model = torch.compile(model, backend=backend)
-    guard = StepGuard(model)
+        for number, layer in enumerate(net.layers):
+            net.layers[number] = torch.compile(layer, backend=backend)
+        model = rig.wrap(net, kind)
+    else:
+        model = torch.compile(DistributedDataParallel(net) if kind == "ddp" else net, backend=backend)
+    guard = StepGuard(model, bucket_cap_mb=rig.BUCKET_MB)
+
+    def loss_fn(piece):
+        loss = rig.loss_of(model)(piece)
+        armed.clear()
+        if len(piece[0]) > trap.limit:
+            if trap.phase == "forward" or kind == "fsdp":  # FSDP2 swaps the hooked parameter out
+                trap.fire()
+            armed.append(True)
+        return loss
+
     for step, phase in enumerate(["forward", "forward", "backward"]):
         model.zero_grad()
-        net.trap.set(8 >> step if dist.get_rank() else 8, layer=1, phase=phase)
+        trap.set(8 >> step if dist.get_rank() else 8, phase=phase)
         batches = [rig.data(step + rank, 8) for rank in range(2)]
-        rig.assert_step(model, guard.backward(rig.loss_of(model), batches[dist.get_rank()]), batches)
-    return net.trap.fired, torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+        rig.assert_step(model, guard.backward(loss_fn, batches[dist.get_rank()]), batches)
+    return trap.fired, torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
 
 
 @pytest.mark.slow

@@ -133,6 +133,19 @@ def test_ddp_on_a_subgroup_reduces_over_that_subgroup():
     run_ranks(in_subgroups, 3)
 
 
+def plain_in_a_subgroup():
+    group = dist.new_group([1, 2])
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(layer.weight, dist.get_rank())
+    if dist.get_rank():
+        StepGuard(layer, group=group)
+    return layer.weight.item()
+
+
+def test_a_plain_module_starts_from_the_weights_of_its_groups_first_rank():
+    assert run_ranks(plain_in_a_subgroup, 3) == [0, 1, 1]
+
+
 def shared_layer():
     def loss_of(net):
         def loss_fn(piece):

@@ -127,12 +127,8 @@ class Reduction:
             self._sent = 0
             tally = self._round(mean, weight, [*totals.to_floats(), False, *used])
         totals = Totals.from_floats(tally[:TOTALS_LENGTH])
-        for index, users in enumerate(tally[TOTALS_LENGTH + 1 :]):
-            if users and totals.weight:
-                target = mean[index]
-                if target is None or target.is_sparse:
-                    target = torch.empty_like(self._buckets.parameters[index])
-                mean[index] = torch.div(self._buckets.views[index], totals.weight, out=target)
+        if totals.weight:
+            self._copy_out(mean, totals.weight, users=tally[TOTALS_LENGTH + 1 :])
         return totals
 
     def abandon(self) -> None:
@@ -152,6 +148,7 @@ class Reduction:
     @torch.no_grad()
     def _send(self, gradients: dict[int, Tensor | None], weight: float) -> None:
         bucket = self._buckets.buckets[self._sent]
+        factor = _scalar(weight, bucket.flat.dtype)
         for index in bucket.members:
             view, gradient, earlier = self._buckets.views[index], gradients[index], self._earlier[index]
             if gradient is None:
@@ -159,12 +156,27 @@ class Reduction:
             elif gradient.is_sparse or gradient.dtype != view.dtype:
                 view.zero_().add_(gradient, alpha=weight)
             else:
-                torch.mul(gradient, weight, out=view)
+                torch.mul(gradient, factor, out=view)
             if earlier is not None:
                 view.add_(earlier, alpha=self._earlier_weight)
         self._in_flight.append(dist.all_reduce(bucket.flat, group=self._group, async_op=True))
         self._sent += 1
 
+    def _copy_out(self, mean: Gradients, weight: float, users: list[float]) -> None:
+        for bucket in self._buckets.buckets:
+            divisor = _scalar(weight, bucket.flat.dtype)
+            for index in bucket.members:
+                if users[index]:
+                    target = mean[index]
+                    if target is None or target.is_sparse:
+                        target = torch.empty_like(self._buckets.parameters[index])
+                    mean[index] = torch.div(self._buckets.views[index], divisor, out=target)
+
     def _wait(self) -> None:
         while self._in_flight:
             self._in_flight.pop(0).wait()
+
+
+def _scalar(value: float, dtype: torch.dtype) -> Tensor | float:
+    """torch converts a Python number again for each operation, which doubles the cost of a small one."""
+    return torch.tensor(value, dtype=dtype, device="cpu") if dtype == torch.float32 else value

@@ -27,6 +27,17 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
+def modules_under(root: nn.Module) -> list[nn.Module]:
+    """As `root.modules()`, without the cost of building each one's name."""
+    found: dict[int, nn.Module] = {}
+    waiting: list[nn.Module | None] = [root]
+    while waiting:
+        if (module := waiting.pop()) is not None and id(module) not in found:
+            found[id(module)] = module
+            waiting += reversed(module._modules.values())
+    return list(found.values())
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
@@ -38,6 +49,13 @@ def is_persistent(module: nn.Module, buffer_name: str) -> bool:
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def broadcast(tensors: list[Tensor], group: Any, capacity_bytes: int) -> None:
+    """Give every rank the tensors of the group's first rank, in few messages, as DDP does."""
+    if tensors:
+        with torch.no_grad():
+            torch.distributed._broadcast_coalesced(group, tensors, capacity_bytes, 0)  # type: ignore[attr-defined]
 
 
 def view_base(tensor: Tensor) -> Tensor:

@@ -8,11 +8,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from relit.rank import memory
@@ -77,7 +76,7 @@ class Replicated:
                     return mean, step.blend(mean, plan.totals)
                 totals = reduction.finish(mean, plan.totals.weight, step.totals + plan.totals)
                 _restore_sparsity(survey, mean)
-                _broadcast(_shared_buffers(survey), self.group(), self._bucket_bytes)
+                private.broadcast(_shared_buffers(survey), self.group(), self._bucket_bytes)
                 return mean, totals
 
     @contextlib.contextmanager
@@ -117,7 +116,9 @@ class Replicated:
         """Start a plain module from the first rank's weights, as DDP does."""
         if not self._replicas_agree and self.group() is not None:
             with memory.unlimited():
-                _broadcast([*survey.parameters, *_shared_buffers(survey)], self.group(), self._bucket_bytes)
+                private.broadcast(
+                    [*survey.parameters, *_shared_buffers(survey)], self.group(), self._bucket_bytes
+                )
             self._replicas_agree = True
 
 
@@ -158,44 +159,19 @@ def _check(survey: Survey) -> None:
 
 def _shared_buffers(survey: Survey) -> list[Tensor]:
     """The buffers that follow the first rank's: those that DDP would broadcast, or a checkpoint hold."""
-    if not survey.buffers:
-        return []
-    if survey.wrappers:
+    if not survey.wrappers:
+        names = [(module, name) for module, name, _ in survey.buffers if private.is_persistent(module, name)]
+    elif any(wrapper.parameters_to_ignore for wrapper in survey.wrappers):
         return [
             buffer
             for wrapper in survey.wrappers
-            if wrapper.broadcast_buffers
             for name, buffer in wrapper.module.named_buffers()
-            if name not in wrapper.parameters_to_ignore
+            if wrapper.broadcast_buffers and name not in wrapper.parameters_to_ignore
         ]
-    return [
-        getattr(module, name) for module, name, _ in survey.buffers if private.is_persistent(module, name)
-    ]
-
-
-@torch.no_grad()
-def _broadcast(tensors: Iterable[Tensor], group: Any, capacity_bytes: int) -> None:
-    source = dist.get_global_rank(group, 0)
-    for alike in _runs(tensors, capacity_bytes):
-        flat = torch.cat([tensor.reshape(-1) for tensor in alike])
-        dist.broadcast(flat, source, group=group)
-        if dist.get_rank() != source:
-            parts = flat.split([tensor.numel() for tensor in alike])
-            private.copy_all(alike, [part.view_as(like) for part, like in zip(parts, alike, strict=True)])
-
-
-def _runs(tensors: Iterable[Tensor], capacity_bytes: int) -> Iterator[list[Tensor]]:
-    """Tensors of one type and device, about `capacity_bytes` at a time."""
-    runs: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    sizes: dict[tuple[torch.device, torch.dtype], int] = {}
-    for tensor in tensors:
-        key = (tensor.device, tensor.dtype)
-        runs.setdefault(key, []).append(tensor)
-        sizes[key] = sizes.get(key, 0) + tensor.nbytes
-        if sizes[key] >= capacity_bytes:
-            del sizes[key]
-            yield runs.pop(key)
-    yield from runs.values()
+    else:
+        names = [(module, name) for module, name, _ in survey.buffers if survey.wrappers[0].broadcast_buffers]
+    # Looked up again, because a forward pass may have replaced them.
+    return [buffer for module, name in names if (buffer := private.own_buffers(module)[name]) is not None]
 
 
 def _restore_sparsity(survey: Survey, mean: Gradients) -> None:

@@ -11,7 +11,7 @@ from relit.torch.guard import private
 
 class Survey:
     def __init__(self, model: nn.Module) -> None:
-        self.modules = list(model.modules())
+        self.modules = private.modules_under(model)
         self.wrappers = [each for each in self.modules if isinstance(each, DistributedDataParallel)]
         self.norms = [each for each in self.modules if isinstance(each, private.BatchNorm)]
         found = (each for module in self.modules for each in private.own_parameters(module).values())
