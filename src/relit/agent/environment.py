@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping
 
 from relit.frameworks.registry import framework_named
+from relit.rank import memory
 from relit.system import processes
 from relit.wire.plan import Host, Plan
 
@@ -31,6 +32,8 @@ def base_environment(plan: Plan, host: Host) -> dict[str, str]:
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "POD_NAMESPACE": spec.cluster.get("namespace", "default"),
     }
+    if spec.resources.memory_limit_bytes and not spec.resources.gpus:
+        defaults.update(memory.cache_variables(spec.resources.memory_limit_bytes // spec.layout.num_proc))
     if all(_is_loopback(each.address) for each in plan.hosts):
         # The frameworks' ports have no authentication.
         interface = "lo" if sys.platform == "linux" else "lo0"

@@ -12,7 +12,8 @@ import ctypes
 import os
 import resource
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
@@ -47,9 +48,21 @@ def set_limit(budget_bytes: int | None) -> None:
     with _lock:
         if budget_bytes is not None:
             return_freed_memory()
+            for name, value in cache_variables(budget_bytes).items():
+                os.environ.setdefault(name, value)
             _baseline_bytes = status_bytes("VmData")
         _budget_bytes = budget_bytes
         _apply()
+
+
+def cache_variables(budget_bytes: int) -> dict[str, str]:
+    """Bounds for the caches of torch's CPU kernels, which inputs of varying shape would fill a budget with.
+
+    By default oneDNN keeps 1,024 kernels of about 400 KB. It reads its variable at its first operation;
+    its wrapper, ideep, reads the other when torch is imported.
+    """
+    entries = str(min(max(budget_bytes >> 23, 8), 1024))
+    return {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": entries, "LRU_CACHE_CAPACITY": entries}
 
 
 def limit_bytes() -> int | None:
@@ -95,6 +108,20 @@ def uncounted() -> Iterator[None]:
                 _baseline_bytes += status_bytes("VmData") - before
 
 
+def exempt(owner: object, size_bytes: int) -> Callable[[], object]:
+    """Keep `size_bytes` out of the budget until `owner` is collected or the result is called."""
+    _move_baseline(size_bytes)
+    return weakref.finalize(owner, _move_baseline, 0 if _budget_bytes is None else -size_bytes)
+
+
+def _move_baseline(size_bytes: int) -> None:
+    global _baseline_bytes
+    with _lock:
+        if _budget_bytes is not None:
+            _baseline_bytes += size_bytes
+            _apply()
+
+
 def _apply() -> None:
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     soft = hard if _budget_bytes is None or _lifts else _baseline_bytes + _budget_bytes
@@ -116,12 +143,8 @@ def cache_thread_stacks() -> None:
 
 def exempt_thread_stack() -> None:
     """Keep the stack of one of relit's own threads out of the budget."""
-    global _baseline_bytes
     stack_bytes = resource.getrlimit(resource.RLIMIT_STACK)[0]
-    if _budget_bytes is not None:
-        with _lock:
-            _baseline_bytes += stack_bytes if stack_bytes > 0 else 8 << 20
-            _apply()
+    _move_baseline(stack_bytes if stack_bytes > 0 else 8 << 20)
 
 
 def _unlock_in_child() -> None:
