@@ -67,7 +67,7 @@ def run_ranks(function, world_size, *args, timeout=120, group=True, may_die=Fals
                 reader.close()
 
 
-def new_group():
+def new_group(backend="gloo"):
     """Inside a rank: destroy the default group and form another, as the launcher does after a fault."""
     import torch.distributed as dist
 
@@ -78,7 +78,7 @@ def new_group():
     store = dist.FileStore(f"{_Rendezvous.path}-{_Rendezvous.count}", world_size)
     # Far above any test's deadline, so that no test passes by waiting for it.
     timeout = datetime.timedelta(minutes=30)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     # If DDP's reducer drops the last reference to a group, gloo's destructor can deadlock.
     _Rendezvous.groups.append(dist.group.WORLD)
 

@@ -13,6 +13,8 @@ WIDTH = 16
 #: So small that each layer's gradients are a bucket of their own.
 BUCKET_MB = 0.001
 KINDS = ["plain", "ddp", "fsdp"]
+#: Where models and data are made. The GPU tests change it inside their ranks.
+device = torch.device("cpu")
 
 
 def out_of_memory():
@@ -54,6 +56,7 @@ class Net(nn.Module):
         self.optional = nn.Parameter(torch.ones(WIDTH))
         self.checkpointing = checkpointing
         self.trap = Trap()
+        self.to(device)
 
     def forward(self, inputs, *, optional=False, skip=None):
         hidden = inputs
@@ -75,8 +78,9 @@ def wrap(net, kind, **options):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        device = next(net.parameters()).device.type
-        options.setdefault("mesh", init_device_mesh(device, (dist.get_world_size(),)))
+        options.setdefault(
+            "mesh", init_device_mesh(next(net.parameters()).device.type, (dist.get_world_size(),))
+        )
         for module in [*net.layers, net]:
             fully_shard(module, **options)
     return net
@@ -94,7 +98,7 @@ def guarded(kind, checkpointing=None, wrap_options=None, **options):
 
 def data(seed, count):
     generator = torch.Generator().manual_seed(seed)
-    return torch.randn(count, WIDTH, generator=generator), torch.randn(count, 3, generator=generator)
+    return tuple(torch.randn(count, width, generator=generator).to(device) for width in (WIDTH, 3))
 
 
 def loss_of(model, **keywords):

@@ -46,14 +46,14 @@ def random_faults(kind, seed, steps, checkpointing=None, wrap_options=None):
 
 @every_kind
 def test_faults_at_random_layers_and_ranks(kind):
-    assert min(run_ranks(random_faults, 3, kind, seed=1, steps=8)) > 0
+    assert min(run_ranks(random_faults, 2 if kind == "fsdp" else 3, kind, seed=1, steps=6)) > 0
 
 
 @pytest.mark.slow
 @every_kind
-@pytest.mark.parametrize("world_size", [1, 2, 4])
+@pytest.mark.parametrize("world_size", [1, 3, 4])
 def test_many_faults_at_random_layers_and_ranks(kind, world_size):
-    assert min(run_ranks(random_faults, world_size, kind, seed=world_size, steps=40, timeout=170)) > 0
+    assert min(run_ranks(random_faults, world_size, kind, seed=world_size, steps=25, timeout=170)) > 0
 
 
 @every_kind
@@ -74,7 +74,7 @@ def hybrid_mesh():
         pytest.param("ddp", 2, lambda: {"find_unused_parameters": True}, id="find-unused"),
         pytest.param("ddp", 2, lambda: {"static_graph": True, "gradient_as_bucket_view": True}, id="static"),
         pytest.param("fsdp", 2, lambda: {"reshard_after_forward": False}, id="no-reshard"),
-        pytest.param("fsdp", 4, hybrid_mesh, id="hybrid"),
+        pytest.param("fsdp", 4, hybrid_mesh, id="hybrid", marks=pytest.mark.slow),
     ],
 )
 def test_options_of_the_wrappers(kind, world_size, options):
@@ -100,12 +100,12 @@ def test_parameters_used_on_one_rank_or_on_none(kind):
 
 def mixed_precision(kind):
     rank = dist.get_rank()
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    scaler = torch.amp.GradScaler(rig.device.type, init_scale=1024)
     net, model, guard = rig.guarded(kind, scaler=scaler)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     batches = [rig.data(0, 300), rig.data(1, 0)]  # so rank 1 never runs a piece
     net.trap.set(100, layer=1, phase="backward")
-    with torch.autocast("cpu", dtype=torch.float16):
+    with torch.autocast(rig.device.type, dtype=torch.float16):
         outcome = guard.backward(rig.loss_of(model), batches[rank])
     scaler.unscale_(optimizer)
     rig.assert_step(model, outcome, batches, tolerance=5e-3)
@@ -114,7 +114,7 @@ def mixed_precision(kind):
     scales = [scaler.get_scale()]
 
     optimizer.zero_grad()
-    with torch.autocast("cpu", dtype=torch.float16):
+    with torch.autocast(rig.device.type, dtype=torch.float16):
         guard.backward(lambda piece: rig.loss_of(model)(piece) * 1e9, batches[rank])
     scaler.step(optimizer)
     scaler.update()

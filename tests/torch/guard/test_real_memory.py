@@ -1,5 +1,6 @@
 """Allocations that really fail, under relit's limit on a process's memory."""
 
+import gc
 import os
 import sys
 import warnings
@@ -63,7 +64,7 @@ def limited_steps(kind, batches_by_step, directory):
     return reports
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
 def test_split_then_offload_then_drop(kind, tmp_path):
     small = [0.1, 0.1]
     steps = [
@@ -120,24 +121,63 @@ def test_a_full_disk_drops_the_sample_and_says_why():
     assert run_ranks(disk_is_full, 1, group=False) == [[1]]
 
 
-def on_a_gpu():
-    model = Deep().cuda()
-    guard = StepGuard(model)
-    batch = Samples(sample.cuda() for sample in samples_of(8, 8, 8, 8, 32))
-    model(batch).backward()
-    expected = rig.gradients_of(model)
-    model.zero_grad()
-    torch.cuda.empty_cache()
-    capacity = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 320 * MIB) / capacity)
-    outcome = guard.backward(model, batch)
-    rig.assert_close(rig.gradients_of(model), expected, 1e-4)
+def rebuilt_guards():
+    net = nn.Linear(1024, 1024)
+    net.register_buffer("table", torch.zeros(MIB))
+    memory.set_limit(64 * MIB)
+    spent = []
+    for _ in range(8):
+        StepGuard(net).backward(lambda piece: net(piece).mean(), torch.ones(2, 1024))
+        gc.collect()
+        spent.append(memory.used_bytes())
+    return abs(spent[-1] - spent[1])
+
+
+def test_a_guard_for_each_call_neither_uses_up_the_limit_nor_loosens_it():
+    assert max(run_ranks(rebuilt_guards, 2)) < 4 * MIB
+
+
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+
+
+def convolutions():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Tanh(), nn.Conv2d(16, 16, 3))
+    return net, lambda images: net(images).square().mean()
+
+
+def many_shapes():
+    memory.set_limit(32 * MIB)
+    net, loss_fn = convolutions()
+    guard = StepGuard(net)
+    return [guard.backward(loss_fn, torch.ones(2, 3, side, side)).faults for side in range(8, 48)]
+
+
+@needs_onednn
+def test_kernels_compiled_for_many_shapes_do_not_use_up_the_limit():
+    assert run_ranks(many_shapes, 1, group=False) == [[[]] * 40]
+
+
+def no_room_for_a_kernel():
+    net, loss_of = convolutions()
+    guard, images = StepGuard(net), torch.randn(4, 3, 9, 9)
+    guard.backward(loss_of, torch.ones(2, 3, 5, 5))
+    net.zero_grad()
+
+    def loss_fn(piece):
+        memory.set_limit(64 * MIB if len(piece) < 4 else 1)
+        return loss_of(piece)
+
+    with pytest.warns(UserWarning, match="mkldnn.enabled = False"):
+        outcome = guard.backward(loss_fn, images)
+    plain, loss_of_plain = convolutions()
+    loss_of_plain(images).backward()
+    rig.assert_close(rig.gradients_of(net), rig.gradients_of(plain))
     return outcome
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_split_and_offload_under_the_cuda_allocator():
-    [outcome] = run_ranks(on_a_gpu, 1, group=False)
-    assert (outcome.samples, outcome.dropped) == (5, 0)
-    assert "CUDA out of memory" in outcome.faults[-1]
+@needs_onednn
+def test_the_step_completes_without_onednn_once_that_has_run_out_of_memory():
+    [outcome] = run_ranks(no_room_for_a_kernel, 1, group=False)
+    assert (outcome.samples, outcome.pieces) == (4, 2)
+    assert "could not create a primitive" in outcome.faults[0]

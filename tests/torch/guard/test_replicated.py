@@ -103,6 +103,21 @@ def test_a_kept_guard_works_in_a_new_group_after_an_interruption(kind):
     assert run_ranks(interrupted, 2, kind) == [1, 1]
 
 
+def one_rank_stepped():
+    net, model, guard = rig.guarded("plain")
+    batches = [rig.data(rank, 4) for rank in range(2)]
+    guard.backward(rig.loss_of(model), batches[dist.get_rank()])
+    if dist.get_rank():
+        torch.optim.SGD(net.parameters(), lr=1).step()
+    new_group()
+    net.zero_grad()
+    rig.assert_step(model, guard.backward(rig.loss_of(model), batches[dist.get_rank()]), batches)
+
+
+def test_replicas_that_a_fault_left_apart_agree_again_in_the_new_group():
+    run_ranks(one_rank_stepped, 2)
+
+
 def lets_go():
     group = dist.new_group([0, 1])
     _, model, guard = rig.guarded("plain", group=group)
@@ -239,17 +254,17 @@ from tests.torch.guard import rig
 backend = sys.argv[1]
 dist.init_process_group(backend)
 rank = dist.get_rank()
-device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
 if backend == "nccl":
-    torch.cuda.set_device(device)
+    rig.device = torch.device("cuda", rank)
+    torch.cuda.set_device(rig.device)
 kept = []
 for kind in sys.argv[2:]:
-    net = rig.Net().to(device)
+    net = rig.Net()
     model = rig.wrap(net, kind)
     kept.append(model)
     net.trap.set(3 if rank else 8, layer=1, phase="backward")
     batches = [rig.data(each, 8) for each in range(2)]
-    outcome = StepGuard(model).backward(rig.loss_of(model), [field.to(device) for field in batches[rank]])
+    outcome = StepGuard(model).backward(rig.loss_of(model), list(batches[rank]))
     rig.assert_step(model, outcome, batches, 1e-5 if backend == "gloo" else 1e-4)
     sys.stdout.write(f"{kind} rank {rank}: {outcome.pieces} pieces\\n")
 dist.barrier()

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from relit.torch import StepGuard
-from tests.torch.forked import run_ranks
+from tests.torch.forked import new_group, run_ranks
 from tests.torch.guard import rig
 
 
@@ -56,6 +56,19 @@ def low_precision():
 
 def test_fsdps_own_mixed_precision():
     assert run_ranks(low_precision, 2) == [3, 0]
+
+
+def kept_past_its_group():
+    _, model, kept = rig.guarded("fsdp")
+    kept.backward(rig.loss_of(model), rig.data(0, 2))
+    new_group()
+    for guard in (kept, StepGuard(model)):
+        with pytest.raises(RuntimeError, match="Build the model and its StepGuard again"):
+            guard.backward(rig.loss_of(model), rig.data(0, 2))
+
+
+def test_a_model_kept_past_its_group_says_to_build_it_again():
+    run_ranks(kept_past_its_group, 2)
 
 
 def refusals():

@@ -24,6 +24,12 @@ _WRAP_AGAIN = (
 )
 
 
+def rejoin(wrapper: Any) -> None:
+    """Join a wrapper that lost its group to the new one now, for a caller whose ranks may skip a forward."""
+    if (join := vars(wrapper).get("_relit_join")) is not None:
+        join()
+
+
 class Wrappers:
     def __init__(self) -> None:
         #: Each live wrapper's constructor arguments, or None if they name a group and cannot be used again.
@@ -47,13 +53,19 @@ class Wrappers:
             private.detach_reducer(wrapper)
             # The gradients of the interrupted step may be half reduced.
             wrapper.zero_grad(set_to_none=True)
-            wrapper.forward = functools.partial(self._rejoin, weakref.ref(wrapper), reusable)
+            wrapper._relit_join = functools.partial(self._join, weakref.ref(wrapper), reusable)
+            wrapper.forward = functools.partial(self._forward, weakref.ref(wrapper))
 
-    def _rejoin(self, reference: Any, arguments: Any, /, *inputs: Any, **keywords: Any) -> Any:
+    def _forward(self, reference: Any, /, *inputs: Any, **keywords: Any) -> Any:
         wrapper = reference()
         if not torch.is_grad_enabled():
             # One rank may evaluate alone, so this must not be a collective.
             return wrapper.module(*inputs, **keywords)
+        rejoin(wrapper)
+        return wrapper.forward(*inputs, **keywords)
+
+    def _join(self, reference: Any, arguments: Any) -> None:
+        wrapper = reference()
         if arguments is None:
             raise RuntimeError(_WRAP_AGAIN.format(why="it had a group or a communication hook of its own"))
         if not dist.is_initialized():
@@ -61,6 +73,5 @@ class Wrappers:
         fresh = DistributedDataParallel(wrapper.module, *arguments[0], **arguments[1])
         keep = {*vars(torch.nn.Module()), "require_backward_grad_sync"}
         vars(wrapper).update({name: value for name, value in vars(fresh).items() if name not in keep})
-        del wrapper.forward, self._arguments[fresh]
+        del wrapper.forward, wrapper._relit_join, self._arguments[fresh]
         self._arguments[wrapper] = arguments
-        return wrapper.forward(*inputs, **keywords)

@@ -33,6 +33,7 @@ class Rollback:
     def __init__(self) -> None:
         self._layout: list[tuple[Any, ...]] = []
         self._copies: list[Tensor] = []
+        self._end_exemption: Callable[[], object] = lambda: None
         self._generators: dict[torch.device, Tensor] = {}
 
     @torch.no_grad()
@@ -45,8 +46,9 @@ class Rollback:
         buffers = [buffer for _, _, buffer in survey.buffers]
         layout = [(buffer.shape, buffer.dtype, buffer.device) for buffer in buffers]
         if layout != self._layout:
-            with memory.uncounted():
-                self._copies, self._layout = [torch.empty_like(buffer) for buffer in buffers], layout
+            self._copies, self._layout = [torch.empty_like(buffer) for buffer in buffers], layout
+            self._end_exemption()
+            self._end_exemption = memory.exempt(self, sum(copy.nbytes for copy in self._copies))
         private.copy_all(self._copies, buffers)
         self._generators = {torch.device("cpu"): torch.get_rng_state()}
         if device.type == "cuda":
@@ -86,6 +88,8 @@ class Runner:
         self._scaler = scaler
         self._offload_dir = offload_dir
         self._device = device
+        #: Whether an out-of-memory in this call broke oneDNN, so that torch's own kernels took over.
+        self.turned_off_onednn = False
 
     def save(self) -> None:
         """Mark the point that `undo` goes back to."""
@@ -101,7 +105,7 @@ class Runner:
                 return self._forward_and_backward(data, share)
         except Exception as error:
             with memory.unlimited():
-                if call.probe or not _is_survivable(error):
+                if call.probe or not (_is_survivable(error) or self._turn_off_onednn(error)):
                     raise
                 text = "".join(traceback.format_exception(error))
                 # Whoever else holds the exception must not hold the piece's tensors through it.
@@ -120,6 +124,18 @@ class Runner:
             gc.collect()
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()
+
+    def _turn_off_onednn(self, error: Exception) -> bool:
+        """Once oneDNN has found no memory for a kernel it compiles no other, but torch can do without it."""
+        if (
+            memory.limit_bytes() is None
+            or not torch.backends.mkldnn.enabled
+            or not any(str(each).strip() == "could not create a primitive" for each in _causes(error))
+        ):
+            return False
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        self.turned_off_onednn = True
+        return True
 
     def _forward_and_backward(self, data: Any, share: float) -> Tensor:
         # Under the caller's autocast, an earlier piece's casts of the weights would run last in this

@@ -115,6 +115,11 @@ class FsdpUnit:
         return self._group.mesh_info.mesh
 
     @property
+    def group_is_open(self) -> bool:
+        group = getattr(self._group.mesh_info, "shard_process_group", None)
+        return group is None or group in torch.distributed.distributed_c10d._world.pg_map
+
+    @property
     def shards(self) -> int:
         return int(getattr(self._group.mesh_info, "shard_mesh_size", 1))
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from relit.frameworks.pytorch.wrappers import rejoin
 from relit.rank import memory
 from relit.torch.guard import gradients, private
 from relit.torch.guard.attempt import Runner
@@ -41,7 +42,7 @@ class Replicated:
         self._reduction: Reduction | None = None
         self._hooks: list[Any] = []
         weakref.finalize(self, _remove, self._hooks)
-        self._replicas_agree = wrapper is not None
+        self._agreed_in: weakref.ref[Any] | None = None
         self._copy_first_replica(survey)
 
     def group(self) -> Any:
@@ -65,6 +66,7 @@ class Replicated:
         with contextlib.ExitStack() as stack:
             with memory.unlimited():
                 for wrapper in survey.wrappers:
+                    rejoin(wrapper)
                     stack.enter_context(private.silenced(wrapper))
             reduction = stack.enter_context(self._reducing(survey, step)) if self.group() else None
             # gloo allocates in its own threads, and an allocation that fails there breaks the group. So
@@ -87,9 +89,10 @@ class Replicated:
             or self._buckets_may_be_in_use
             or self._buckets.layout != layout_of(survey.trainable)
         ):
-            with memory.uncounted():
+            with memory.unlimited():
                 self._buckets = None
                 self._buckets = Buckets(survey.trainable, self._bucket_bytes)
+                memory.exempt(self._buckets, sum(each.flat.nbytes for each in self._buckets.buckets))
                 self._watch(self._buckets)
         self._buckets_may_be_in_use = True
         reduction = self._reduction = Reduction(self._buckets, self.group(), step.earlier, step.totals.weight)
@@ -113,13 +116,16 @@ class Replicated:
             self._reduction.gradient_is_ready(index)
 
     def _copy_first_replica(self, survey: Survey) -> None:
-        """Start a plain module from the first rank's weights, as DDP does."""
-        if not self._replicas_agree and self.group() is not None:
-            with memory.unlimited():
-                private.broadcast(
-                    [*survey.parameters, *_shared_buffers(survey)], self.group(), self._bucket_bytes
-                )
-            self._replicas_agree = True
+        """Start a plain module from the first rank's weights, as DDP does.
+
+        Again in each new group, because a fault can come between two ranks' optimizer steps.
+        """
+        group = self.group()
+        if survey.wrappers or group is None or (self._agreed_in and self._agreed_in() is group):
+            return
+        with memory.unlimited():
+            private.broadcast([*survey.parameters, *_shared_buffers(survey)], group, self._bucket_bytes)
+        self._agreed_in = weakref.ref(group)
 
 
 def _run_pieces(

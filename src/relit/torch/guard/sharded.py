@@ -45,6 +45,11 @@ class Sharded:
 
     def trainable(self, survey: Survey) -> list[nn.Parameter]:
         self._start(survey)
+        if not self._units[0].group_is_open:
+            raise RuntimeError(
+                "This FSDP2 model's process group was destroyed, or lost in a fault, and FSDP2 cannot "
+                "join another. Build the model and its StepGuard again, and restore them from a TrainState."
+            )
         # Not the survey's: after an evaluation the root module still holds its gathered parameters.
         return [each for unit in self._units for each in unit.parameters if each.requires_grad]
 

@@ -146,7 +146,7 @@ class StepGuard:
                 step.unfit = f"sample {plan.dropped_indices[-1]}: {_error_line(plan.unfit)}"
             self._leave_gradients(parameters, mean, step, totals, accumulate)
             # Only now, because a warning that is set to raise must not leave peers waiting.
-            self._report(survey, plan)
+            self._report(survey, plan, runner)
         return Outcome(
             should_step=totals.weight > 0 and not accumulate,
             loss=totals.weighted_loss / totals.weight if totals.weight else math.nan,
@@ -215,9 +215,15 @@ class StepGuard:
         error.fault = dataclasses.replace(diagnose(str(reason)), rank=rank, message=str(error))
         return error
 
-    def _report(self, survey: Survey, plan: Plan) -> None:
+    def _report(self, survey: Survey, plan: Plan, runner: Runner) -> None:
         for fault in plan.faults:
             _log.info("Rank %d survived an out-of-memory:\n%s", _rank(), fault)
+        if runner.turned_off_onednn:
+            warnings.warn(
+                f"oneDNN ran out of memory on rank {_rank()} and cannot be used again, so StepGuard set "
+                "torch.backends.mkldnn.enabled = False in this process. Convolutions may be slower.",
+                stacklevel=3,
+            )
         if plan.pieces > 1 and not self._warned_of_norms and any(norm.training for norm in survey.norms):
             self._warned_of_norms = True
             warnings.warn(
