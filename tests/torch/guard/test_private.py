@@ -14,6 +14,8 @@ def test_modules_and_tensors():
     model = nn.Sequential(rig.Net(), norm, nn.Sequential(norm, nn.ReLU()))
     assert private.modules_under(model) == list(model.modules())
     assert isinstance(norm, private.BatchNorm)
+    uses, sharer = private.storage_uses(norm.cache), norm.cache.detach()
+    assert private.storage_uses(sharer) == uses + 1
     assert list(private.own_parameters(norm)) == ["weight", "bias"]
     assert [name for name in private.own_buffers(norm) if not private.is_persistent(norm, name)] == ["cache"]
     assert private.view_base(norm.weight[:1]) is norm.weight

@@ -56,7 +56,7 @@ def test_many_faults_at_random_layers_and_ranks(kind, world_size):
     assert min(run_ranks(random_faults, world_size, kind, seed=world_size, steps=25, timeout=170)) > 0
 
 
-@every_kind
+@pytest.mark.parametrize("kind", ["plain", "ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("checkpointing", ["reentrant", "hooks"])
 def test_activation_checkpointing(kind, checkpointing):
     assert min(run_ranks(random_faults, 2, kind, seed=2, steps=4, checkpointing=checkpointing)) > 0
@@ -73,7 +73,9 @@ def hybrid_mesh():
     [
         pytest.param("ddp", 2, lambda: {"find_unused_parameters": True}, id="find-unused"),
         pytest.param("ddp", 2, lambda: {"static_graph": True, "gradient_as_bucket_view": True}, id="static"),
-        pytest.param("fsdp", 2, lambda: {"reshard_after_forward": False}, id="no-reshard"),
+        pytest.param(
+            "fsdp", 2, lambda: {"reshard_after_forward": False}, id="no-reshard", marks=pytest.mark.slow
+        ),
         pytest.param("fsdp", 4, hybrid_mesh, id="hybrid", marks=pytest.mark.slow),
     ],
 )

@@ -42,6 +42,27 @@ def test_only_a_fault_after_a_bucket_has_gone_costs_extra_collectives():
     assert run_ranks(collectives_by_phase, 2) == [[5, 5, 10, 0]] * 2
 
 
+def kept_gradients():
+    net, model, guard = rig.guarded("ddp")
+
+    def step(seed):
+        model.zero_grad()
+        guard.backward(rig.loss_of(model), rig.data(seed, 4))
+        return weakref.ref(guard._engine._buckets)
+
+    assert step(0)() is step(1)(), "the buckets were made again"
+    kept = [parameter.grad for parameter in net.parameters()]
+    step(2)
+    rig.assert_close(kept, rig.reference([rig.data(1, 4)])[0])
+    guard.backward(rig.loss_of(model), rig.data(2, 4))
+    twice = [None if each is None else 2 * each for each in rig.reference([rig.data(2, 4)])[0]]
+    rig.assert_close(rig.gradients_of(net), twice)
+
+
+def test_a_step_never_overwrites_gradients_that_the_user_kept():
+    run_ranks(kept_gradients, 2)
+
+
 def with_buffers(kind):
     rank = dist.get_rank()
     torch.manual_seed(rank)  # the ranks start from different weights

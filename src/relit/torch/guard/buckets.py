@@ -10,6 +10,7 @@ The layout depends on the parameters alone, never on history, so a resumed run a
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from relit.torch.guard import private
 from relit.torch.guard.gradients import Gradients
 from relit.torch.guard.outcome import TOTALS_LENGTH, Totals
 
@@ -47,13 +49,21 @@ class Buckets:
             sizes = [parameters[index].numel() for index in members]
             extra = tally_length if number == len(groups) else 0
             flat = torch.zeros(sum(sizes) + extra, dtype=dtype, device=device)
-            *parts, self.tally = flat.split([*sizes, extra])
-            for index, part in zip(members, parts, strict=True):
+            for index, offset in zip(members, itertools.accumulate(sizes, initial=0), strict=False):
                 like = torch.empty_like(parameters[index], device="meta")  # keeps channels_last
-                views[index] = part.as_strided(like.shape, like.stride())
+                views[index] = flat.as_strided(like.shape, like.stride(), offset)
             self.buckets.append(Bucket(members, flat))
+        self.tally = self.buckets[-1].flat[-tally_length:]
         self.views = [views[index] for index in range(len(parameters))]
         self.bucket_of = {index: at for at, each in enumerate(self.buckets) for index in each.members}
+        self._own_uses = self._uses()
+
+    def are_lent(self) -> bool:
+        """Whether a gradient of an earlier step still lives in them."""
+        return self._uses() > self._own_uses
+
+    def _uses(self) -> int:
+        return sum(private.storage_uses(bucket.flat) for bucket in self.buckets)
 
 
 def _group(
@@ -128,7 +138,7 @@ class Reduction:
             tally = self._round(mean, weight, [*totals.to_floats(), False, *used])
         totals = Totals.from_floats(tally[:TOTALS_LENGTH])
         if totals.weight:
-            self._copy_out(mean, totals.weight, users=tally[TOTALS_LENGTH + 1 :])
+            self._hand_out(mean, totals.weight, users=tally[TOTALS_LENGTH + 1 :])
         return totals
 
     def abandon(self) -> None:
@@ -162,15 +172,14 @@ class Reduction:
         self._in_flight.append(dist.all_reduce(bucket.flat, group=self._group, async_op=True))
         self._sent += 1
 
-    def _copy_out(self, mean: Gradients, weight: float, users: list[float]) -> None:
+    def _hand_out(self, mean: Gradients, weight: float, users: list[float]) -> None:
+        """The gradients are views of the buckets, which saves copying them."""
         for bucket in self._buckets.buckets:
-            divisor = _scalar(weight, bucket.flat.dtype)
-            for index in bucket.members:
-                if users[index]:
-                    target = mean[index]
-                    if target is None or target.is_sparse:
-                        target = torch.empty_like(self._buckets.parameters[index])
-                    mean[index] = torch.div(self._buckets.views[index], divisor, out=target)
+            bucket.flat.div_(weight)
+        for index, view in enumerate(self._buckets.views):
+            if users[index]:
+                dtype = self._buckets.parameters[index].dtype
+                mean[index] = view.detach() if view.dtype == dtype else view.to(dtype)
 
     def _wait(self) -> None:
         while self._in_flight:

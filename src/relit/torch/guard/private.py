@@ -62,6 +62,11 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def storage_uses(tensor: Tensor) -> int:
+    """A count that rises with each tensor that shares this one's memory."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, or the tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)

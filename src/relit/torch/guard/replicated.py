@@ -87,6 +87,7 @@ class Replicated:
         if (
             self._buckets is None
             or self._buckets_may_be_in_use
+            or self._buckets.are_lent()
             or self._buckets.layout != layout_of(survey.trainable)
         ):
             with memory.unlimited():
