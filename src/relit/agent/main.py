@@ -103,8 +103,10 @@ class Agent:
             return await loop.create_unix_server(self._accept, sock=listener)
         if self._key is None:
             raise ValueError("An agent that listens on TCP needs the gang's key.")
-        family = socket.AF_INET6 if ":" in config.listen_address else socket.AF_INET
-        listener = socket.create_server((config.listen_address, config.listen_port), family=family)
+        both = not config.listen_address and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both or ":" in config.listen_address else socket.AF_INET
+        address = (config.listen_address, config.listen_port)
+        listener = socket.create_server(address, family=family, dualstack_ipv6=both)
         inward = tls.context(self._key, server=True)
         server = await loop.create_server(
             self._accept, sock=listener, ssl=inward, ssl_handshake_timeout=_HELLO_S
@@ -133,6 +135,8 @@ class Agent:
 
     async def _welcome(self, peer: Peer, hello: Message) -> Answer:
         """Every version answers a hello with its protocol, so that a mismatch can be told clearly."""
+        # A client greets an agent that has no lead to keep it, while the rest of the gang is on its way.
+        self._leaderless_since = time.monotonic()
         if hello.get("protocol") != frames.PROTOCOL:
             return {"protocol": frames.PROTOCOL}, ()
         role, config = hello["role"], self._config
@@ -215,7 +219,9 @@ class Agent:
         elif lead:
             alone_s = now - (lead.clients.alone_since or now)
             ttl_s = lead.plan.spec.inactivity_ttl_s if lead.plan else None
-            abandoned = config.client_window_s is not None and alone_s > config.client_window_s
+            # With no plan there is no `inactivity_ttl` to end a lasting gang.
+            window_s = config.client_window_s or (None if lead.plan else config.lead_window_s)
+            abandoned = window_s is not None and alone_s > window_s
             if abandoned or (ttl_s is not None and lead.idle and now - lead.active_at > ttl_s):
                 lead.clients.tell_all({"type": "expired"})
                 self._shut_down_gang(2.0)

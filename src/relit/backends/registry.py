@@ -12,7 +12,7 @@ from typing import Any
 from relit.backends.base import Backend
 from relit.spec.spelling import unknown
 
-BACKENDS = {"local": "relit.backends.local:Local"}
+BACKENDS = {"local": "relit.backends.local:Local", "kubernetes": "relit.backends.kubernetes:Kubernetes"}
 
 
 def check_name(name: str) -> None:

@@ -19,6 +19,16 @@ class Resources:
     gpu_memory_bytes: int | None = None
     gpu_type: str | None = None
 
+    @property
+    def host_limit_bytes(self) -> int | None:
+        """The limit for a worker's whole pod or job, which holds more than the ranks' private memory."""
+        if self.memory_limit_bytes is None:
+            return None
+        # The template is several times larger with CUDA's libraries, and snapshots can match the ranks.
+        template_bytes = (4 if self.gpus else 1) << 30
+        needed = 2 * self.memory_limit_bytes + template_bytes + (self.shared_memory_bytes or 0)
+        return max(needed, self.memory_bytes or 0)
+
 
 @dataclass(frozen=True)
 class Layout:

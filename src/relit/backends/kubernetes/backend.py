@@ -1,0 +1,159 @@
+"""The back end's options, and opening or finding a gang with them."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from relit.backends import bundle
+from relit.backends.kubernetes import manifests, status
+from relit.backends.kubernetes.allocation import KubernetesAllocation, new_name
+from relit.backends.kubernetes.client import Client, Object, Unreachable
+from relit.backends.kubernetes.manifests import Manifests, label_for
+from relit.backends.kubernetes.volumes import Mount
+from relit.faults.errors import LaunchError
+from relit.faults.kubetorch import VersionMismatchError
+from relit.spec.quantities import parse_seconds
+from relit.spec.spec import Spec
+from relit.wire import tls
+
+_TABLES = ("labels", "annotations", "node_selector", "pod_template", "service_template")
+_LISTS = ("volumes", "tolerations")
+_SHORTEST_WINDOW_S = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kubernetes:
+    """The `kubernetes` back end. A Compute's keyword of the same name adds to, or replaces, an option."""
+
+    name: ClassVar[str] = "kubernetes"
+    #: For a Compute whose Image names none.
+    image: str | None = None
+    python: str = "python3"
+    kubeconfig_path: str | None = None
+    context: str | None = None
+    namespace: str | None = None
+    volumes: Sequence[Mount | Mapping[str, Any] | str] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+    tolerations: Sequence[Mapping[str, Any]] = ()
+    service_account_name: str | None = None
+    priority_class_name: str | None = None
+    image_pull_policy: str | None = None
+    queue_name: str | None = None
+    #: Merged into each pod: `metadata` and `spec`.
+    pod_template: Mapping[str, Any] = field(default_factory=dict)
+    network_policy: bool = True
+    #: How long an unnamed gang waits for a client that has gone.
+    reconnect_window: float | str = "5m"
+    #: How long a pod may be silent before it counts as lost.
+    silence: float | str = "6s"
+
+    def __post_init__(self) -> None:
+        for option in dataclasses.fields(self):
+            _check_type(option.name, getattr(self, option.name))
+        for name in ("reconnect_window", "silence"):
+            object.__setattr__(self, name, parse_seconds(name, getattr(self, name)))
+        if float(self.reconnect_window) < _SHORTEST_WINDOW_S:
+            raise ValueError(f"reconnect_window must be at least {_SHORTEST_WINDOW_S} seconds.")
+        object.__setattr__(self, "volumes", tuple(map(Mount.of, self.volumes)))
+
+    def __hash__(self) -> int:
+        return hash((self.kubeconfig_path, self.context, self.namespace))
+
+    def open(self, gang: str, spec: Spec) -> KubernetesAllocation:
+        files = {"key": tls.make_key().encode(), "bundle": bundle.archive()}
+        with self.connected(spec.cluster) as client:
+            launch = new_name(label_for(gang))
+            allocation = KubernetesAllocation(gang, launch, files, client, self._settings(spec.cluster))
+            allocation.prepare(spec)
+        return allocation
+
+    def find(self, gang: str, cluster: Mapping[str, Any]) -> KubernetesAllocation | None:
+        with self.connected(cluster) as client:
+            for job in _lasting_jobs(client, f",{manifests.GANG}={label_for(gang)}"):
+                metadata = job["metadata"]
+                if (version := metadata["annotations"].get(manifests.FORMAT_NOTE)) != manifests.FORMAT:
+                    raise VersionMismatchError(
+                        f"{gang} was started by a relit whose objects have format {version}, and this one "
+                        f"knows format {manifests.FORMAT}. Use that relit, or end the gang with: kubectl "
+                        f"delete jobs -n {client.namespace} -l {manifests.GANG}={label_for(gang)}"
+                    )
+                launch = metadata["labels"][manifests.LAUNCH]
+                if secret := client.get("secrets", launch):
+                    files = {name: base64.b64decode(text) for name, text in secret["data"].items()}
+                    allocation = KubernetesAllocation(gang, launch, files, client, self._settings(cluster))
+                    allocation.take_over()
+                    return allocation
+        return None
+
+    def lasting_gangs(self, cluster: Mapping[str, Any]) -> list[str]:
+        with self.connected(cluster) as client:
+            return sorted(
+                {job["metadata"]["annotations"][manifests.NAME_NOTE] for job in _lasting_jobs(client)}
+            )
+
+    def manifests(self, gang: str, spec: Spec) -> list[Object]:
+        """What a launch would create, without the Secret's contents. The cluster is not asked anything."""
+        settings, stem = self._settings(spec.cluster), label_for(gang)
+        made = Manifests(gang, stem, spec, settings)
+        made.check()
+        objects = [
+            *(made.job(f"{stem}-{position}", position) for position in range(spec.layout.workers)),
+            made.secret({"key": b"", "bundle": b""}),
+            *([made.network_policy()] if self.network_policy else []),
+            *filter(None, (mount.claim() for mount in made.mounts())),
+        ]
+        if settings["namespace"]:
+            for each in objects:
+                each["metadata"]["namespace"] = settings["namespace"]
+        return objects
+
+    @contextlib.contextmanager
+    def connected(self, cluster: Mapping[str, Any]) -> Iterator[Client]:
+        """For a first contact, when an API server that does not answer is not worth waiting for."""
+        settings = self._settings(cluster)
+        try:
+            yield Client(settings["kubeconfig_path"], self.context, settings["namespace"])
+        except Unreachable as error:
+            raise LaunchError(str(error)) from None
+
+    def _settings(self, cluster: Mapping[str, Any]) -> dict[str, Any]:
+        settings = {option.name: getattr(self, option.name) for option in dataclasses.fields(self)}
+        for name, value in cluster.items():
+            _check_type(name, value)
+            if value is not None and name in _TABLES:
+                settings[name] = {**settings.get(name, {}), **value}
+            elif value is not None:
+                settings[name] = [*settings[name], *value] if name in _LISTS else value
+        return settings
+
+
+def _check_type(name: str, value: object) -> None:
+    if value is None or name in ("reconnect_window", "silence"):
+        return
+    if name in _TABLES:
+        fits, wanted = isinstance(value, Mapping), "a table (a dict)"
+    elif name in _LISTS:
+        fits, wanted = isinstance(value, list | tuple), "a list"
+    elif name in ("network_policy", "gpu_anti_affinity"):
+        fits, wanted = isinstance(value, bool), "true or false"
+    else:
+        fits, wanted = isinstance(value, str) or not hasattr(Kubernetes, name), "a string"
+    if not fits:
+        raise TypeError(f"{name} must be {wanted}, not {value!r}.")
+
+
+def _lasting_jobs(client: Client, more_selectors: str = "") -> list[Object]:
+    """Those of gangs that have not ended, newest first. A Job hears of its pod's end a moment late."""
+    selector = f"{manifests.LASTING}=true{more_selectors}"
+    pods = client.list("pods", labelSelector=selector)
+    ended = {pod["metadata"]["labels"][manifests.WORKER] for pod in pods if status.is_going(pod)}
+    jobs = client.list("jobs", labelSelector=selector)
+    living = [job for job in jobs if not status.is_over(job) and job["metadata"]["name"] not in ended]
+    return sorted(living, key=lambda job: job["metadata"]["creationTimestamp"], reverse=True)

@@ -1,0 +1,140 @@
+"""Requests to the API server, within one namespace. They block, have deadlines, and start no thread."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+import urllib.parse
+from typing import Any
+
+from relit.backends.kubernetes import credentials
+from relit.faults.errors import LaunchError
+from relit.faults.kubetorch import ControllerRequestError, KubernetesCredentialsError
+
+Object = dict[str, Any]
+
+_GROUPS = {"jobs": "apis/batch/v1", "networkpolicies": "apis/networking.k8s.io/v1"}
+_CONNECT_S = 5.0
+_ANSWER_S = 15.0
+_PAUSES_S = (0.0, 0.5, None)
+
+
+class Unreachable(ConnectionError):
+    """The API server did not answer, or asked us to come back later."""
+
+
+class Client:
+    """Raises Unreachable for what may pass, and LaunchError for what the cluster refuses."""
+
+    def __init__(self, kubeconfig: str | None, context: str | None, namespace: str | None) -> None:
+        self._kubeconfig = kubeconfig
+        self._use(credentials.load(kubeconfig, context))
+        self.namespace = namespace or self.credentials.namespace
+
+    def url(self, resource: str, *rest: str, **query: str) -> str:
+        path = "/".join(urllib.parse.quote(part, safe="") for part in (self.namespace, resource, *rest))
+        group = _GROUPS.get(resource, "api/v1")
+        return f"{self.credentials.server}/{group}/namespaces/{path}?{urllib.parse.urlencode(query)}"
+
+    def get(self, resource: str, name: str) -> Object | None:
+        return self._request("GET", self.url(resource, name), tolerate=404)
+
+    def list(self, resource: str, **query: str) -> list[Object]:
+        return (self._request("GET", self.url(resource, **query)) or {}).get("items") or []
+
+    def create(self, resource: str, manifest: Object) -> Object | None:
+        """None if there is one of that name already."""
+        return self._request("POST", self.url(resource, fieldValidation="Strict"), manifest, tolerate=409)
+
+    def patch(self, resource: str, name: str, changes: Object) -> Object | None:
+        """None if there is none of that name."""
+        return self._request("PATCH", self.url(resource, name), changes, tolerate=404)
+
+    def delete(self, resource: str, *name: str, grace_s: int | None = None, **query: str) -> None:
+        """Delete the one that is named, else all that `labelSelector` picks."""
+        options = {"propagationPolicy": "Background", "gracePeriodSeconds": grace_s}
+        self._request("DELETE", self.url(resource, *name, **query), options, tolerate=404)
+
+    def may(self, verb: str, resource: str) -> bool:
+        group = _GROUPS[resource].split("/")[1] if resource in _GROUPS else ""
+        resource, _, part = resource.partition("/")
+        what = {"verb": verb, "group": group, "resource": resource, "subresource": part}
+        review = {"spec": {"resourceAttributes": {**what, "namespace": self.namespace}}}
+        url = f"{self.credentials.server}/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        return bool((self._request("POST", url, review) or {}).get("status", {}).get("allowed"))
+
+    def renew_credentials(self) -> None:
+        """Tokens expire during a long run. The context stays, whichever the user has made current since."""
+        renewed = credentials.load(self._kubeconfig, self.credentials.context)
+        if renewed.server == self.credentials.server:
+            self._use(renewed)
+
+    def close(self) -> None:
+        self._pool.clear()
+
+    def _use(self, found: credentials.Credentials) -> None:
+        import urllib3
+
+        options: dict[str, Any] = {
+            "maxsize": 16,
+            "retries": False,
+            "timeout": urllib3.Timeout(connect=_CONNECT_S, read=_ANSWER_S),
+            "ssl_context": found.tls,
+            "cert_reqs": found.tls.verify_mode,
+            "server_hostname": found.tls_server_name,
+        }
+        self.credentials = found
+        self._pool = (
+            urllib3.ProxyManager(found.proxy, **options) if found.proxy else urllib3.PoolManager(**options)
+        )
+
+    def _request(self, method: str, url: str, body: Object | None = None, tolerate: int = 0) -> Object | None:
+        status, answer = self._send(method, url, body)
+        if status == 401:
+            self.renew_credentials()
+            status, answer = self._send(method, url, body)
+        if status < 300:
+            return answer
+        if status == tolerate:
+            return None
+        raise self._refusal(method, url, status, answer["message"])
+
+    def _send(self, method: str, url: str, body: Object | None) -> tuple[int, Object]:
+        """Every request of ours is safe to repeat: we choose the names of what we create."""
+        import urllib3
+
+        kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
+        data = None if body is None else json.dumps(body).encode()
+        for pause_s in _PAUSES_S:
+            headers = {"Content-Type": kind, "User-Agent": "relit", **self.credentials.headers}
+            try:
+                response = self._pool.request(method, url, body=data, headers=headers)
+            except urllib3.exceptions.HTTPError as error:
+                reason = str(error)
+                if isinstance(error, urllib3.exceptions.ReadTimeoutError):
+                    break
+            else:
+                answer = _decode(response.status, response.data)
+                if response.status < 500 and response.status != 429:
+                    return response.status, answer
+                reason = answer["message"]
+            if pause_s is not None:
+                time.sleep(pause_s)
+        raise Unreachable(f"The Kubernetes API server at {self.credentials.server} is failing: {reason}")
+
+    def _refusal(self, method: str, url: str, status: int, reason: str) -> LaunchError:
+        if status == 401:
+            return KubernetesCredentialsError(
+                f"The cluster at {self.credentials.server} refused these credentials ({reason}). "
+                "Log in again, or name another kubeconfig."
+            )
+        return ControllerRequestError(f"Kubernetes refused: {reason}", method, url, status)
+
+
+def _decode(status: int, data: bytes) -> Object:
+    """A proxy on the way may answer with anything."""
+    with contextlib.suppress(ValueError):
+        if isinstance(answer := json.loads(data), dict) and (status < 300 or "message" in answer):
+            return answer
+    return {"message": f"HTTP {status} {data[:200].decode(errors='replace').strip()}"}

@@ -1,0 +1,294 @@
+"""The objects that make up a gang, as plain data."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import hashlib
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from relit.agent.config import AgentConfig
+from relit.backends import bundle
+from relit.backends.kubernetes.client import Object
+from relit.backends.kubernetes.volumes import Mount
+from relit.faults.errors import LaunchError
+from relit.spec.spec import Spec
+
+#: Raised with every change to these objects that an older client could misread.
+FORMAT = "1"
+PORT = 28650
+CONTAINER = "worker"
+
+GANG = "relit/gang"
+#: The name of the Secret. It tells apart two launches of one name.
+LAUNCH = "relit/launch"
+#: The name of the Job, which is the id of its host.
+WORKER = "relit/worker"
+POSITION = "relit/position"
+LASTING = "relit/lasting"
+NAME_NOTE = "relit/name"
+FORMAT_NOTE = "relit/format"
+
+_GPU = "nvidia.com/gpu"
+_FILES = "/var/run/relit"
+_SCRATCH = "/relit"
+#: How long a Job outlasts its pod, so that the client can read why that ended.
+_LINGER_S = 15
+
+
+def label_for(gang: str) -> str:
+    """The name itself, where Kubernetes allows it as the start of a Job's name."""
+    safe = re.sub(r"[^a-z0-9]+", "-", gang.lower())[:42].strip("-")
+    if safe == gang:
+        return safe
+    return f"{safe[:35].rstrip('-') or 'gang'}-{hashlib.sha256(gang.encode()).hexdigest()[:6]}"
+
+
+@dataclass(frozen=True)
+class Manifests:
+    gang: str
+    launch: str
+    spec: Spec
+    #: The back end's options with the Compute's keywords laid over them.
+    settings: Mapping[str, Any]
+
+    def check(self) -> None:
+        if not self._image:
+            raise LaunchError(
+                "A pod needs an image that has Python 3.10 or newer. Name one with Image(image_id=...), "
+                'or as image = "..." under [tool.relit.kubernetes] in pyproject.toml.'
+            )
+        if 0 < (gpus := self.spec.resources.gpus) < 1:
+            raise LaunchError(
+                f"gpus={gpus:g}: Kubernetes gives a pod whole GPUs only. "
+                "Ask for gpus=1, and share the device among that worker's ranks with num_proc=."
+            )
+
+    def mounts(self) -> list[Mount]:
+        """Of two at one path the later wins, so a Compute's volume hides a default one."""
+        return list({mount.path: mount for mount in map(Mount.of, self.settings.get("volumes", ()))}.values())
+
+    def secret(self, files: Mapping[str, bytes]) -> Object:
+        data = {name: base64.b64encode(content).decode() for name, content in files.items()}
+        metadata = self._metadata(self.launch)
+        return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": True, "data": data}
+
+    def network_policy(self) -> Object:
+        """Only the gang's own pods get in. A port-forward does not pass through the pod's network."""
+        members = {"matchLabels": {LAUNCH: self.launch}}
+        return {
+            "apiVersion": "networking.k8s.io/v1",
+            "kind": "NetworkPolicy",
+            "metadata": self._metadata(self.launch),
+            "spec": {
+                "podSelector": members,
+                "policyTypes": ["Ingress"],
+                "ingress": [{"from": [{"podSelector": members}]}],
+            },
+        }
+
+    def job(
+        self, name: str, position: int, avoid: Collection[str] = (), shun: Collection[str] = ()
+    ) -> Object:
+        """One worker. It never runs on a node in `avoid`, and on one in `shun` only if no other will do."""
+        settings = self.settings
+        pod_metadata = self._metadata(None)
+        for note, value in (
+            ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
+            ("karpenter.sh/do-not-disrupt", "true"),
+        ):
+            pod_metadata["annotations"].setdefault(note, value)
+        job: Object = {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": self._metadata(name),
+            "spec": {
+                "ttlSecondsAfterFinished": _LINGER_S,
+                "template": {"metadata": pod_metadata, "spec": self._pod(name)},
+            },
+        }
+        if queue := settings.get("queue_name"):
+            job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = queue
+        job = merge(job, {"spec": {"template": settings.get("pod_template", {})}})
+        job = merge(job, settings.get("service_template", {}))
+
+        # What no override may undo.
+        own = {"labels": {**self._own_labels(), WORKER: name, POSITION: str(position)}}
+        template = {"metadata": own, "spec": {"restartPolicy": "Never"}}
+        # The client puts the deadline off while it waits, and lifts it once the agent can end by itself.
+        limits = {"backoffLimit": 0, "activeDeadlineSeconds": math.ceil(settings["reconnect_window"])}
+        final: Object = merge(
+            job, {"metadata": {**own, "name": name}, "spec": {**limits, "template": template}}
+        )
+        _keep_off_nodes(
+            final["spec"]["template"]["spec"], avoid, shun, bool(settings.get("gpu_anti_affinity"))
+        )
+        return final
+
+    @property
+    def _image(self) -> str | None:
+        return self.spec.image_id or self.settings.get("image")
+
+    def _own_labels(self) -> dict[str, str]:
+        return {
+            "app.kubernetes.io/managed-by": "relit",
+            GANG: label_for(self.gang),
+            LAUNCH: self.launch,
+            LASTING: str(self.spec.inactivity_ttl_s is not None).lower(),
+        }
+
+    def _metadata(self, name: str | None) -> Object:
+        notes = {NAME_NOTE: self.gang, FORMAT_NOTE: FORMAT}
+        return {
+            **({"name": name} if name else {}),
+            "labels": {**_texts(self.settings.get("labels", {})), **self._own_labels()},
+            "annotations": {**_texts(self.settings.get("annotations", {})), **notes},
+        }
+
+    def _pod(self, host_id: str) -> Object:
+        settings, resources = self.settings, self.spec.resources
+        shared_memory = {"medium": "Memory", "sizeLimit": _text(resources.shared_memory_bytes)}
+        volumes: list[tuple[str, Object, Object]] = [
+            ("relit-files", {"secret": {"secretName": self.launch}}, {"mountPath": _FILES, "readOnly": True}),
+            ("relit-scratch", {"emptyDir": {}}, {"mountPath": _SCRATCH}),
+            ("relit-shm", {"emptyDir": _given(shared_memory)}, {"mountPath": "/dev/shm"}),
+            *(
+                (f"volume-{number}", mount.source(), {"mountPath": mount.path, "readOnly": mount.read_only})
+                for number, mount in enumerate(self.mounts())
+            ),
+        ]
+        selector = _texts(settings.get("node_selector", {}))
+        if resources.gpu_type:
+            label, _, value = resources.gpu_type.rpartition(":")
+            selector[label.strip() or f"{_GPU}.product"] = value.strip()
+        tolerations = list(settings.get("tolerations", ()))
+        if resources.gpus:
+            tolerations.append({"key": _GPU, "operator": "Exists", "effect": "NoSchedule"})
+        mounts = [{"name": name, **where} for name, _, where in volumes]
+        return _given(
+            {
+                "containers": [{**self._container(host_id), "volumeMounts": mounts}],
+                "volumes": [{"name": name, **source} for name, source, _ in volumes],
+                "terminationGracePeriodSeconds": math.ceil(self.spec.grace_period_s),
+                "enableServiceLinks": False,
+                "automountServiceAccountToken": bool(settings.get("service_account_name")),
+                "serviceAccountName": settings.get("service_account_name"),
+                "priorityClassName": settings.get("priority_class_name"),
+                "nodeSelector": selector or None,
+                "tolerations": tolerations or None,
+            }
+        )
+
+    def _container(self, host_id: str) -> Object:
+        spec, window_s = self.spec, self.settings["reconnect_window"]
+        config = AgentConfig(
+            host_id,
+            f"{_SCRATCH}/agent",
+            listen_port=PORT,
+            key_file=f"{_FILES}/key",
+            client_window_s=window_s if spec.inactivity_ttl_s is None else None,
+            lead_window_s=max(window_s, spec.inactivity_ttl_s or 0),
+            silence_s=self.settings["silence"],
+        )
+        python = spec.python_path or self.settings["python"]
+        variables: list[Object] = [
+            {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+            for name, path in (("POD_NAMESPACE", "metadata.namespace"), ("NODE_NAME", "spec.nodeName"))
+        ]
+        if not spec.resources.gpus:
+            # CUDA images say "all", which would show a CPU worker the devices of its neighbours.
+            variables.append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
+        command = bundle.command(python, f"{_FILES}/bundle", _SCRATCH, config)
+        return _given(
+            {
+                "name": CONTAINER,
+                "image": self._image,
+                "imagePullPolicy": self.settings.get("image_pull_policy"),
+                # The kubelet would expand $(NAME).
+                "command": [word.replace("$", "$$") for word in command],
+                # Python falls back on this for temporary files where the root is read-only.
+                "workingDir": _SCRATCH,
+                "env": variables,
+                "ports": [{"name": "relit", "containerPort": PORT}],
+                "resources": _resources(spec),
+                "startupProbe": {"tcpSocket": {"port": PORT}, "periodSeconds": 1, "failureThreshold": 600},
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+            }
+        )
+
+
+def _resources(spec: Spec) -> Object:
+    wanted = spec.resources
+    gpus = _text(int(wanted.gpus))
+    requests = {
+        "cpu": wanted.cpus and f"{math.ceil(round(wanted.cpus * 1000, 6))}m",
+        # Left out, the request would be the whole limit.
+        "memory": _text(wanted.memory_bytes or wanted.memory_limit_bytes),
+        "ephemeral-storage": _text(wanted.disk_bytes),
+        _GPU: gpus,
+    }
+    limits = {"memory": _text(wanted.host_limit_bytes), _GPU: gpus}
+    return {"requests": _given(requests), "limits": _given(limits)}
+
+
+def _keep_off_nodes(pod: Object, avoid: Collection[str], shun: Collection[str], gpu_nodes: bool) -> None:
+    if not (avoid or shun or gpu_nodes):
+        return
+    affinity = pod.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+    if shun:
+        preferences = affinity.setdefault("preferredDuringSchedulingIgnoredDuringExecution", [])
+        preferences.append({"weight": 100, "preference": {"matchFields": _other_than(shun)}})
+    if avoid or gpu_nodes:
+        required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
+        # Terms are alternatives, so each of the user's has to carry ours.
+        for term in required.setdefault("nodeSelectorTerms", [{}]):
+            term.setdefault("matchFields", []).extend(_other_than(avoid))
+            if gpu_nodes:
+                term.setdefault("matchExpressions", []).extend(
+                    {"key": _GPU + ending, "operator": "DoesNotExist"}
+                    for ending in ("", ".present", ".product")
+                )
+
+
+def _other_than(nodes: Collection[str]) -> list[Object]:
+    return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in sorted(nodes)]
+
+
+def merge(base: Any, override: Any, key: str = "") -> Any:
+    """Tables merge, and None removes a key. Named items of lists merge by name; other tables are appended."""
+    if isinstance(base, dict) and isinstance(override, Mapping):
+        merged = {**base, **{name: merge(base.get(name), value, name) for name, value in override.items()}}
+        return _given(merged)
+    is_tables = isinstance(override, list) and all(isinstance(item, Mapping) for item in override)
+    if not (isinstance(base, list) and is_tables):
+        return copy.deepcopy(override)
+    items = list(base)
+    identity = "mountPath" if key == "volumeMounts" else "name"
+    for item in override:
+        if key == "containers" and item.get("name") in (None, "kubetorch"):
+            item = {**item, "name": CONTAINER}
+        same = (i for i, old in enumerate(items) if identity in item and old.get(identity) == item[identity])
+        index = next(same, None)
+        if index is None:
+            items.append(copy.deepcopy(item))
+        else:
+            items[index] = merge(items[index], item)
+    return items
+
+
+def _given(fields: Mapping[str, Any]) -> Object:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _text(amount: int | None) -> str | None:
+    return str(amount) if amount else None
+
+
+def _texts(table: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in table.items()
+    }

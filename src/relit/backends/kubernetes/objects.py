@@ -1,0 +1,119 @@
+"""One launch's objects in the cluster: making, listing and removing them."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeVar
+
+from relit.backends.kubernetes.client import Client, Object
+from relit.backends.kubernetes.manifests import LAUNCH, WORKER
+from relit.faults.kubetorch import ControllerRequestError
+
+#: Every right that a gang needs.
+RIGHTS = {
+    "jobs": ("create", "list", "patch", "deletecollection"),
+    "pods": ("list", "deletecollection"),
+    # A WebSocket is a GET, which newer API servers also check as a creation.
+    "pods/portforward": ("get", "create"),
+    "secrets": ("create", "get", "patch", "delete"),
+    "events": ("list",),
+}
+POLICY_RIGHTS = {"networkpolicies": ("create", "patch", "delete")}
+
+#: A pod whose kubelet has not confirmed its end by then is taken to be on a dead node.
+_CONFIRM_S = 10.0
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    if len(items) < 2:
+        return [work(item) for item in items]
+    with concurrent.futures.ThreadPoolExecutor(16, thread_name_prefix="relit-kubernetes") as pool:
+        return list(pool.map(work, items))
+
+
+def check_rights(client: Client) -> bool:
+    """Refuse to start what could not be finished or removed. Returns whether a NetworkPolicy is allowed."""
+    wanted = [(verb, resource) for resource, verbs in {**RIGHTS, **POLICY_RIGHTS}.items() for verb in verbs]
+    allowed = in_parallel(lambda right: client.may(*right), wanted)
+    lacking = [right for right, is_allowed in zip(wanted, allowed, strict=True) if not is_allowed]
+    if needed := [" ".join(right) for right in lacking if right[1] in RIGHTS]:
+        raise ControllerRequestError(
+            f"Kubernetes says that this account is forbidden, in namespace {client.namespace!r}, to: "
+            f"{', '.join(needed)}. Choose another namespace, or ask for the Role on relit's Kubernetes page.",
+            status_code=403,
+        )
+    return not lacking
+
+
+class Objects:
+    def __init__(self, client: Client, launch: str) -> None:
+        self.client = client
+        self._launch = launch
+        self._selector = f"{LAUNCH}={launch}"
+        #: When to stop waiting for the pod of each of these Jobs.
+        self._dying: dict[str, float] = {}
+
+    def jobs(self) -> dict[str, Object]:
+        return {
+            job["metadata"]["name"]: job for job in self.client.list("jobs", labelSelector=self._selector)
+        }
+
+    def pods(self) -> dict[str, Object]:
+        """By the name of their Job."""
+        pods = self.client.list("pods", labelSelector=self._selector)
+        return {pod["metadata"]["labels"][WORKER]: pod for pod in pods}
+
+    def events(self, name: str) -> list[Object]:
+        events = self.client.list("events", fieldSelector=f"involvedObject.name={name}")
+        return sorted(events, key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
+
+    def share(self, resource: str, manifest: Object, job_uids: Mapping[str, str]) -> None:
+        """Add to an object's owners. It is made if need be: the cluster removes it with the last of them."""
+        owners = [
+            {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
+            for name, uid in job_uids.items()
+        ]
+        if self.client.patch(resource, self._launch, {"metadata": {"ownerReferences": owners}}) is None:
+            self.client.create(
+                resource, {**manifest, "metadata": {**manifest["metadata"], "ownerReferences": owners}}
+            )
+
+    def end_pods(self, jobs: Collection[str]) -> None:
+        # Forcing at once would free the pod's place for the scheduler while its node still counts it.
+        self.client.delete("pods", grace_s=1, labelSelector=self._of(jobs))
+        for job in jobs:
+            self._dying.setdefault(job, time.monotonic() + _CONFIRM_S)
+
+    def remove_jobs(self, jobs: Collection[str]) -> None:
+        self.client.delete("jobs", labelSelector=self._of(jobs))
+        self.end_pods(jobs)
+
+    def force_overdue_pods(self) -> None:
+        if overdue := [job for job, due in self._dying.items() if due < time.monotonic()]:
+            self.client.delete("pods", grace_s=0, labelSelector=self._of(overdue))
+            for job in overdue:
+                del self._dying[job]
+
+    def remove_all(self) -> None:
+        client = self.client
+        client.delete("jobs", labelSelector=self._selector)
+        client.delete("pods", grace_s=1, labelSelector=self._selector)
+        client.delete("secrets", self._launch)
+        began_at = time.monotonic()
+        while self.pods() and (waited_s := time.monotonic() - began_at) < 2 * _CONFIRM_S:
+            self.force_overdue_pods()
+            if waited_s > _CONFIRM_S:
+                client.delete("pods", grace_s=0, labelSelector=self._selector)
+            time.sleep(0.1)
+        # An account that may not delete one has made none.
+        with contextlib.suppress(ControllerRequestError):
+            client.delete("networkpolicies", self._launch)
+
+    def _of(self, jobs: Collection[str]) -> str:
+        return f"{self._selector},{WORKER} in ({','.join(jobs)})"

@@ -1,0 +1,214 @@
+"""What a Job, its pod and their events say about a worker. Pure."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from relit.backends.kubernetes.client import Object
+from relit.backends.kubernetes.manifests import CONTAINER
+from relit.faults.advice import advice_for
+from relit.faults.errors import LaunchError
+from relit.faults.fault import Fault, Kind
+from relit.faults.kubetorch import ImagePullError, PodContainerError, ResourceNotAvailableError
+
+_PULL_MAY_MEND = re.compile(
+    r"time(d )?out|deadline exceeded|qps exceeded|too ?many ?requests|\b(429|50[0234])\b|connection reset|"
+    r"\beof\b|context canceled|temporary failure",
+    re.IGNORECASE,
+)
+_NEVER_PULLED = ("InvalidImageName", "ErrImageNeverPull")
+_NOT_PULLED = ("ErrImagePull", "ImagePullBackOff")
+#: The node stopped answering, and the control plane gave up on the pod.
+_NODE_LOST = ("DeletionByTaintManager", "DeletionByPodGC")
+
+
+class Stage(enum.Enum):
+    QUEUED = enum.auto()
+    WAITING = enum.auto()
+    #: Bound to a node whose kubelet has not yet said a word about it.
+    UNHEARD = enum.auto()
+    READY = enum.auto()
+    #: Taken away through no fault of its own, so another is worth asking for.
+    GONE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Start:
+    """How far a worker has got. With an `error` it will get no further, unless that is `doubtful`."""
+
+    stage: Stage
+    words: str = ""
+    error: type[LaunchError] | None = None
+    #: Whether a controller that is a moment behind could be the cause.
+    doubtful: bool = False
+    over_quota: bool = False
+
+
+def dig(found: Object | None, *path: str) -> Any:
+    for key in path:
+        found = (found or {}).get(key)
+    return found
+
+
+def is_over(job: Object) -> bool:
+    ended = any(_condition(job, kind) for kind in ("Complete", "Failed", "FailureTarget"))
+    return ended or "deletionTimestamp" in job["metadata"]
+
+
+def is_ready(pod: Object) -> bool:
+    return bool(_container(pod).get("started") and dig(pod, "status", "podIP") and not is_going(pod))
+
+
+def is_going(pod: Object) -> bool:
+    return bool(
+        "deletionTimestamp" in pod["metadata"]
+        or dig(pod, "status", "phase") in ("Succeeded", "Failed")
+        or dig(_container(pod), "state", "terminated")
+    )
+
+
+def read_start(job: Object | None, pod: Object | None, events: Sequence[Object]) -> Start:
+    """`events` are the pod's, or the Job's while it has no pod, oldest first."""
+    if pod is None:
+        return _read_job(job, events)
+    if is_ready(pod):
+        return Start(Stage.READY)
+    if is_going(pod):
+        fault = read_end(job, pod, events)
+        assert fault and fault.message
+        # A pod that its kubelet turned away has a reason of its own.
+        if _was_taken(pod) or dig(pod, "status", "reason") or dig(pod, "status", "phase") == "Succeeded":
+            return Start(Stage.GONE, fault.message)
+        return Start(Stage.WAITING, fault.message + _about_python(pod, fault.message), PodContainerError)
+    if not dig(pod, "spec", "nodeName"):
+        return _read_scheduling(pod)
+    if not dig(pod, "status", "startTime"):
+        return Start(Stage.UNHEARD, f"node {pod['spec']['nodeName']} to take the pod")
+    return _read_containers(pod, events)
+
+
+def read_end(job: Object | None, pod: Object | None, events: Sequence[Object]) -> Fault | None:
+    """Why a pod is gone or going, or None if it is neither."""
+    if pod is None:
+        told = [event for event in events if event.get("reason") in ("Preempted", "Killing", "Evicted")]
+        if any(event.get("reason") == "TaintManagerEviction" for event in events):
+            return Fault(Kind.CRASH, message="The pod was removed because its node was lost or tainted.")
+        if job is None and events and not told:
+            return Fault(Kind.CRASH, message="The pod ended, and Kubernetes no longer has the reason.")
+        reason = next((f": {_message(event)}" for event in told if event["reason"] != "Killing"), "")
+        return Fault(Kind.PREEMPTED, message=f"The pod was evicted or deleted{reason}.")
+    if not is_going(pod):
+        return None
+    name, status = pod["metadata"]["name"], pod["status"]
+    # OOMKilled sticks to a container that has ever lost a process so, hence the order.
+    if _was_taken(pod):
+        cause = _condition(pod, "DisruptionTarget")
+        words = cause.get("message") or status.get("message") or "it was deleted"
+        if cause.get("reason") in _NODE_LOST:
+            return Fault(Kind.CRASH, message=f"Pod {name} lost its node: {words}.")
+        if "low on resource: memory" in words:
+            return _out_of_memory(f"Pod {name} was evicted: {words}")
+        return Fault(Kind.PREEMPTED, message=f"Pod {name} was taken back: {words.strip().rstrip('.')}.")
+    ended = next(filter(None, (dig(each, "state", "terminated") for each in _suspects(pod))), None)
+    if status.get("reason") or ended is None:
+        return Fault(
+            Kind.CRASH, message=f"Pod {name} failed: {status.get('reason')}: {status.get('message')}"
+        )
+    if ended.get("reason") == "OOMKilled" and ended["exitCode"] in (128, 137):
+        limit = dig(pod["spec"]["containers"][0], "resources", "limits", "memory")
+        message = f"The kernel killed the container of pod {name} (OOMKilled)."
+        return _out_of_memory(message, int(limit) if limit and limit.isdigit() else None)
+    how = f"ended with code {ended['exitCode']} ({ended.get('reason')})"
+    return Fault(Kind.CRASH, message=f"Pod {name} {how}. {ended.get('message', '')}".strip())
+
+
+def _read_job(job: Object | None, events: Sequence[Object]) -> Start:
+    if job is None or is_over(job):
+        return Start(Stage.GONE, "The pod was removed before it had started.")
+    if job["spec"].get("suspend"):
+        queue = job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
+        return Start(Stage.QUEUED, f"admission by queue {queue}" if queue else "its Job to be resumed")
+    words = next((_message(event) for event in reversed(events) if event.get("reason") == "FailedCreate"), "")
+    if "exceeded quota" in words:
+        return Start(Stage.WAITING, words, ResourceNotAvailableError, doubtful=True, over_quota=True)
+    if re.search("forbidden|denied|invalid", words):
+        return Start(Stage.WAITING, words, LaunchError, doubtful=True)
+    return Start(Stage.WAITING, words or "the pod to be created")
+
+
+def _read_scheduling(pod: Object) -> Start:
+    if gates := dig(pod, "spec", "schedulingGates"):
+        return Start(Stage.QUEUED, f"admission by {', '.join(gate['name'] for gate in gates)}")
+    words = _condition(pod, "PodScheduled", "False").get("message")
+    if words and re.search(r'persistentvolumeclaim "[^"]*" not found', words):
+        return Start(Stage.WAITING, words, ResourceNotAvailableError, doubtful=True)
+    # Any other reason can pass: pods end, and autoscalers add nodes.
+    return Start(Stage.WAITING, f"a node: {words}" if words else "the scheduler")
+
+
+def _read_containers(pod: Object, events: Sequence[Object]) -> Start:
+    statuses = [*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())]
+    for waiting in filter(None, (dig(each, "state", "waiting") for each in statuses)):
+        reason, words = waiting.get("reason"), waiting.get("message", "")
+        if reason in _NOT_PULLED:
+            # The back-off's own message may leave out the cause.
+            causes = [text for event in events if (text := _message(event)).startswith("Failed to pull")]
+            words = causes[-1] if causes and reason == "ImagePullBackOff" else words
+            is_final = (causes or reason == "ErrImagePull") and not _PULL_MAY_MEND.search(words)
+            return Start(Stage.WAITING, f"{reason}: {words}", ImagePullError if is_final else None)
+        if reason in _NEVER_PULLED:
+            return Start(Stage.WAITING, f"{reason}: {words}", ImagePullError)
+        if reason in ("CreateContainerConfigError", "CreateContainerError", "RunContainerError"):
+            return Start(Stage.WAITING, f"{reason}: {words}", PodContainerError, doubtful=True)
+    if dig(_container(pod), "state", "running"):
+        return Start(Stage.WAITING, "the agent to start")
+    latest = events[-1] if events else {}
+    is_telling = latest.get("reason") == "Pulling" or latest.get("type") == "Warning"
+    return Start(
+        Stage.WAITING, f"the container: {_message(latest)}" if is_telling else "the container to start"
+    )
+
+
+def _about_python(pod: Object, words: str) -> str:
+    python = pod["spec"]["containers"][0]["command"][0]
+    if f'exec: "{python}"' not in words and "relit needs Python" not in words:
+        return ""
+    return " Use an image that has Python 3.10 or newer, or name its path with Image(python_path=...)."
+
+
+def _out_of_memory(message: str, capacity_bytes: int | None = None) -> Fault:
+    return Fault(
+        Kind.HOST_OOM, message=message, capacity_bytes=capacity_bytes, advice=advice_for(Kind.HOST_OOM)
+    )
+
+
+def _was_taken(pod: Object) -> bool:
+    return bool(_condition(pod, "DisruptionTarget") or "deletionTimestamp" in pod["metadata"])
+
+
+def _suspects(pod: Object) -> list[Object]:
+    """The containers whose end could have ended the pod."""
+    failed = [
+        each
+        for each in dig(pod, "status", "initContainerStatuses") or ()
+        if dig(each, "state", "terminated", "exitCode")
+    ]
+    return [_container(pod), *failed]
+
+
+def _container(pod: Object) -> Object:
+    statuses: list[Object] = dig(pod, "status", "containerStatuses") or []
+    return next((each for each in statuses if each["name"] == CONTAINER), {})
+
+
+def _condition(found: Object, kind: str, status: str = "True") -> Object:
+    conditions: list[Object] = dig(found, "status", "conditions") or []
+    return next((each for each in conditions if (each["type"], each["status"]) == (kind, status)), {})
+
+
+def _message(event: Object) -> str:
+    return str(event.get("message", "")).strip()
