@@ -135,8 +135,6 @@ class Agent:
 
     async def _welcome(self, peer: Peer, hello: Message) -> Answer:
         """Every version answers a hello with its protocol, so that a mismatch can be told clearly."""
-        # A client greets an agent that has no lead to keep it, while the rest of the gang is on its way.
-        self._leaderless_since = time.monotonic()
         if hello.get("protocol") != frames.PROTOCOL:
             return {"protocol": frames.PROTOCOL}, ()
         role, config = hello["role"], self._config

@@ -27,7 +27,6 @@ from relit.faults.errors import LaunchError
 from relit.faults.fault import Fault
 from relit.spec.notices import notice, notice_once
 from relit.spec.spec import Spec
-from relit.wire import frames, tls
 from relit.wire.plan import Host
 
 #: How long a refusal has to stand, where a controller that is a moment behind could be its cause.
@@ -52,6 +51,7 @@ class _Worker:
     start: Start = field(default_factory=lambda: Start(Stage.WAITING, "the pod to be created"))
     events: list[Object] = field(default_factory=list)
     asked_at: float = field(default_factory=time.monotonic)
+    renewed_at: float = field(default_factory=time.monotonic)
     changed_at: float = field(default_factory=time.monotonic)
     events_read_at: float = field(default_factory=time.monotonic)
 
@@ -76,7 +76,7 @@ class KubernetesAllocation:
         self._to_remove: set[str] = set()
         self._avoid: Collection[str] = ()
         self._shunned_until: dict[str, float] = {}
-        self._owners_due = self._renewal_due = self._events_due = 0.0
+        self._owners_due = self._events_due = 0.0
         self._released = False
 
     def environment(self) -> Mapping[str, str]:
@@ -260,7 +260,7 @@ class KubernetesAllocation:
             self._retire(position)
             if self._manifests:
                 self._want(position)
-        self._renew()
+        self._put_off_deadlines()
 
     def _read_events(self, workers: list[_Worker], pods: Mapping[str, Object]) -> None:
         now = time.monotonic()
@@ -278,41 +278,30 @@ class KubernetesAllocation:
         worker.host = Host(worker.job, node, address, PORT, [name])
 
     def _raise_if_hopeless(self, starting: Mapping[int, _Worker]) -> None:
-        # A quota that others have filled can be waited out by a gang that runs, or that can do without.
-        least = self._manifests and self._manifests.spec.layout.min_workers
-        allowed = sum(not worker.start.over_quota for worker in self._workers.values())
-        for position, worker in starting.items():
-            start = worker.start
-            if start.error is None or (start.doubtful and time.monotonic() - worker.changed_at < _DOUBT_S):
-                continue
-            if start.over_quota and (position in self._lost_positions or (least and allowed >= least)):
-                continue
-            self._retire(position)
-            raise start.error(f"Worker {position} of {self._gang} cannot start. {start.words}")
+        refused = {
+            position: worker.start
+            for position, worker in starting.items()
+            if worker.start.error
+            and not (worker.start.doubtful and time.monotonic() - worker.changed_at < _DOUBT_S)
+            # A gang that has lost a worker waits for its share of a quota to come back.
+            and not (worker.start.over_quota and position in self._lost_positions)
+        }
+        least = (self._manifests and self._manifests.spec.layout.min_workers) or len(self._workers)
+        if refused and len(self._workers) - len(refused) < least:
+            for position in refused:
+                self._retire(position)
+            position, start = min(refused.items())
+            raise (start.error or LaunchError)(
+                f"Worker {position} of {self._gang} cannot start. {start.words}"
+            )
 
-    def _renew(self) -> None:
-        """Show that someone still waits: Jobs and agents that hear nothing for a window give up."""
+    def _put_off_deadlines(self) -> None:
+        """Show that someone still waits: a Job that hears nothing for a window gives up."""
         now, window_s = time.monotonic(), self._settings["reconnect_window"]
-        oldest_s = max((now - each.asked_at for each in self._workers.values() if not each.host), default=0.0)
-        if now < self._renewal_due or oldest_s < window_s / 4:
-            return
-
-        def renew(worker: _Worker) -> None:
-            if worker.host:
-                self._greet(worker.host)
-            elif worker.uid:
+        for worker in self._workers.values():
+            if worker.uid and not worker.host and now - worker.renewed_at > window_s / 4:
                 self._set_deadline(worker, round(now - worker.asked_at + window_s))
-
-        in_parallel(renew, list(self._workers.values()))
-        self._renewal_due = now + window_s / 4
+                worker.renewed_at = now
 
     def _set_deadline(self, worker: _Worker, seconds: int | None) -> None:
         self._client.patch("jobs", worker.job, {"spec": {"activeDeadlineSeconds": seconds}})
-
-    def _greet(self, host: Host) -> None:
-        assert self.key
-        with contextlib.suppress(OSError), self.connect(host) as stream:
-            stream.settimeout(5.0)
-            with tls.context(self.key, server=False).wrap_socket(stream) as link:
-                link.sendall(b"".join(frames.encode({"type": "hello", "request": 1})))
-                link.recv(1)

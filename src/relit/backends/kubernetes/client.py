@@ -53,6 +53,8 @@ class Client:
 
     def delete(self, resource: str, *name: str, grace_s: int | None = None, **query: str) -> None:
         """Delete the one that is named, else all that `labelSelector` picks."""
+        if not (all(name) and (name or query)):
+            raise ValueError(f"Refusing to delete all {resource} of the namespace.")
         options = {"propagationPolicy": "Background", "gracePeriodSeconds": grace_s}
         self._request("DELETE", self.url(resource, *name, **query), options, tolerate=404)
 

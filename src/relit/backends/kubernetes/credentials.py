@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import codecs
+import contextlib
+import logging.handlers
 import os
 import ssl
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from relit.faults.errors import LaunchError
 from relit.faults.kubetorch import KubernetesCredentialsError
@@ -24,6 +28,12 @@ class Credentials:
     tls_server_name: str | None
     proxy: str | None
     headers: dict[str, str] = field(repr=False)
+
+
+class _Context(NamedTuple):
+    name: str | None
+    namespace: str
+    proxy: str | None
 
 
 def require_libraries() -> None:
@@ -53,37 +63,70 @@ def load(kubeconfig: str | None, context: str | None) -> Credentials:
     try:
         if in_pod:
             config.load_incluster_config(found)
-            return _gather(found, None, _OWN_NAMESPACE.read_text().strip())
-        context, namespace = _choose_context(files, context)
+            return _gather(found, _Context(None, _OWN_NAMESPACE.read_text().strip(), None))
+        chosen = _choose_context([_read(file) for file in files], context)
         # The library writes private keys to files, which must not outlast this moment.
-        with tempfile.TemporaryDirectory(prefix="relit-key-") as folder:
-            config.load_kube_config(os.pathsep.join(files), context, found, temp_file_path=folder)
-            return _gather(found, context, namespace)
+        with tempfile.TemporaryDirectory(prefix="relit-key-") as folder, _logged_errors() as errors:
+            paths = os.pathsep.join(_as_utf8(file, folder) for file in files)
+            config.load_kube_config(paths, chosen.name, found, temp_file_path=folder)
+            if errors and not (found.api_key or found.cert_file):
+                raise ValueError(errors[0].getMessage())
+            return _gather(found, chosen)
     except Exception as error:  # A malformed file can raise anything.
         source = "This pod's service account" if in_pod else f"The kubeconfig {os.pathsep.join(files)}"
         raise KubernetesCredentialsError(f"{source} cannot be used: {error}") from None
 
 
-def _choose_context(files: list[str], wanted: str | None) -> tuple[str, str]:
-    """The context and its namespace. As in kubectl the first file wins; in the library the last would."""
+def _read(file: str) -> dict[str, Any]:
     import yaml
 
-    documents = [yaml.safe_load(Path(file).read_bytes()) for file in files]
-    if not all(isinstance(document, dict) for document in documents):
+    try:
+        document = yaml.safe_load(Path(file).read_bytes())
+    except yaml.MarkedYAMLError as error:
+        # Its own message quotes the line, which may hold a token.
+        raise ValueError(f"line {error.problem_mark.line + 1} is not valid YAML: {error.problem}.") from None
+    if not isinstance(document, dict):
         raise ValueError("it is empty, or is not a kubeconfig.")
-    contexts = {
-        each["name"]: each["context"]
-        for document in reversed(documents)
-        for each in document.get("contexts") or ()
-    }
+    return document
+
+
+def _as_utf8(file: str, folder: str) -> str:
+    """PowerShell's `>` writes UTF-16, which kubectl reads and the library does not."""
+    data = Path(file).read_bytes()
+    if not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return file
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as copy:
+        copy.write(data.decode("utf-16").encode())
+    return copy.name
+
+
+@contextlib.contextmanager
+def _logged_errors() -> Iterator[list[logging.LogRecord]]:
+    """When a login plugin fails, the library only logs that, and goes on as nobody."""
+    handler = logging.handlers.BufferingHandler(100)
+    handler.setLevel(logging.ERROR)
+    logging.root.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logging.root.removeHandler(handler)
+
+
+def _choose_context(documents: list[dict[str, Any]], wanted: str | None) -> _Context:
+    """As in kubectl, the first file that says something wins. In the library the last would."""
+    contexts, clusters = (
+        {each["name"]: each[kind] for document in documents[::-1] for each in document.get(f"{kind}s") or ()}
+        for kind in ("context", "cluster")
+    )
     name = wanted or next(filter(None, (document.get("current-context") for document in documents)), None)
-    if name is None or name not in contexts:
+    if name not in contexts:
         lacks = f"context {name!r}" if name else "current context"
         raise ValueError(f"it has no {lacks}. Its contexts are: {', '.join(contexts) or 'none'}.")
-    return name, contexts[name].get("namespace") or "default"
+    proxy = clusters.get(contexts[name].get("cluster"), {}).get("proxy-url")
+    return _Context(name, contexts[name].get("namespace") or "default", proxy)
 
 
-def _gather(found: Any, context: str | None, namespace: str) -> Credentials:
+def _gather(found: Any, context: _Context) -> Credentials:
     from requests.utils import get_environ_proxies, select_proxy
 
     tls = ssl.create_default_context(cafile=found.ssl_ca_cert)
@@ -94,14 +137,12 @@ def _gather(found: Any, context: str | None, namespace: str) -> Credentials:
     if found.cert_file:
         tls.load_cert_chain(found.cert_file, found.key_file)
     token = found.api_key.get("BearerToken") or found.api_key.get("authorization")
-    # The library takes a proxy from the environment too, and does not apply NO_PROXY to it.
-    own_proxy = found.proxy if found.proxy != type(found)().proxy else None
     return Credentials(
         server=found.host,
-        context=context,
-        namespace=namespace,
+        context=context.name,
+        namespace=context.namespace,
         tls=tls,
         tls_server_name=found.tls_server_name,
-        proxy=own_proxy or select_proxy(found.host, get_environ_proxies(found.host)),
+        proxy=context.proxy or select_proxy(found.host, get_environ_proxies(found.host)),
         headers={"Authorization": token.strip()} if token else {},
     )

@@ -38,6 +38,8 @@ _FILES = "/var/run/relit"
 _SCRATCH = "/relit"
 #: How long a Job outlasts its pod, so that the client can read why that ended.
 _LINGER_S = 15
+#: A client that is waiting for other workers gets in touch with an agent sooner than this.
+_FIRST_CONTACT_S = 60
 
 
 def label_for(gang: str) -> str:
@@ -191,7 +193,7 @@ class Manifests:
             listen_port=PORT,
             key_file=f"{_FILES}/key",
             client_window_s=window_s if spec.inactivity_ttl_s is None else None,
-            lead_window_s=max(window_s, spec.inactivity_ttl_s or 0),
+            lead_window_s=max(window_s, spec.inactivity_ttl_s or 0, _FIRST_CONTACT_S),
             silence_s=self.settings["silence"],
         )
         python = spec.python_path or self.settings["python"]

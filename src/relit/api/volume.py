@@ -1,0 +1,53 @@
+"""Persistent storage for workers on Kubernetes."""
+
+from __future__ import annotations
+
+import contextlib
+
+from relit.backends import registry
+from relit.backends.kubernetes import Kubernetes
+from relit.backends.kubernetes.client import Client
+from relit.backends.kubernetes.volumes import CLAIMS, PATH_NOTE, Mount
+
+
+class Volume(Mount):
+    """A PersistentVolumeClaim, and where workers see it. With a `size`, it is made on first use."""
+
+    @classmethod
+    def from_name(cls, name: str, namespace: str | None = None, mount_path: str | None = None) -> Volume:
+        """A claim that exists already."""
+        with cls(name, namespace=namespace)._connected() as client:
+            claim = client.get(CLAIMS, name)
+        if claim is None:
+            raise ValueError(f"There is no volume {name!r} in namespace {client.namespace!r}.")
+        spec, notes = claim["spec"], claim["metadata"].get("annotations", {})
+        return cls(
+            name,
+            size=spec["resources"]["requests"]["storage"],
+            mount_path=mount_path or notes.get(PATH_NOTE),
+            storage_class=spec.get("storageClassName"),
+            access_mode=spec["accessModes"][0],
+            namespace=client.namespace,
+        )
+
+    def create(self) -> None:
+        """Make the claim, unless it exists."""
+        if self.size is None:
+            raise ValueError(f"Volume {self.name!r} needs a size to be made, such as size='10Gi'.")
+        with self._connected() as client:
+            self.provide(client)
+
+    def exists(self) -> bool:
+        with self._connected() as client:
+            claim = client.get(CLAIMS, str(self.name))
+        return claim is not None and "deletionTimestamp" not in claim["metadata"]
+
+    def delete(self) -> None:
+        """Give up the claim, and with most storage classes its data. That waits for pods that use it."""
+        with self._connected() as client:
+            client.delete(CLAIMS, str(self.name))
+
+    def _connected(self) -> contextlib.AbstractContextManager[Client]:
+        backend = registry.choose(Kubernetes.name)
+        assert isinstance(backend, Kubernetes)
+        return backend.connected({"namespace": self.namespace})

@@ -1,0 +1,186 @@
+"""The cluster under test, as its administrator sees it through kubectl, and namespaces to try relit in."""
+
+import copy
+import json
+import os
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from relit.backends.kubernetes import Kubernetes
+
+ROOT = Path(__file__).parents[2]
+ON_TESTBED = "K8S_TESTBED_IMAGE" in os.environ
+#: Naming an image is the consent to use whichever cluster the kubeconfig names.
+IMAGE = os.environ.get("K8S_TESTBED_IMAGE") or os.environ.get("RELIT_TEST_IMAGE")
+_ADMIN_ENVIRONMENT = dict(os.environ)
+
+
+def require(present, what):
+    if not present and os.environ.get("RELIT_REQUIRE_TESTBEDS") == "1":
+        pytest.fail(f"needs {what}")
+    if not present:
+        pytest.skip(f"needs {what}")
+
+
+def require_cluster():
+    require(IMAGE, "a cluster: see 'Testing' in docs/kubernetes.md")
+
+
+def require_testbed():
+    require(ON_TESTBED, "tests/testbeds/kubernetes.sh")
+
+
+def kubectl(*arguments, given=None):
+    done = subprocess.run(
+        ["kubectl", *arguments],
+        input=given and json.dumps(given),
+        env=_ADMIN_ENVIRONMENT,
+        capture_output=True,
+        text=True,
+        timeout=90,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def until(condition, what, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.25)
+    return found
+
+
+def documented(language):
+    """The manual's code blocks, so that what it says is what is tested."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
+
+
+def documented_rules(optional=True):
+    import yaml
+
+    role, more = map(yaml.safe_load, documented("yaml"))
+    return role["rules"] + (more if optional else [])
+
+
+class Namespace:
+    """A new namespace, and a kubeconfig for an account that has only `rules` there."""
+
+    def __init__(self, folder, rules=None):
+        require_cluster()
+        self.name = f"relit-test-{secrets.token_hex(3)}"
+        self.kubeconfig = Path(folder) / f"{self.name}.conf"
+        rbac = "rbac.authorization.k8s.io"
+        self.create(
+            {"kind": "Namespace", "metadata": {"name": self.name}},
+            {"kind": "ServiceAccount", "metadata": {"name": "user"}},
+            {
+                "apiVersion": f"{rbac}/v1",
+                "kind": "Role",
+                "metadata": {"name": "relit"},
+                "rules": documented_rules() if rules is None else rules,
+            },
+            {
+                "apiVersion": f"{rbac}/v1",
+                "kind": "RoleBinding",
+                "metadata": {"name": "relit"},
+                "roleRef": {"apiGroup": rbac, "kind": "Role", "name": "relit"},
+                "subjects": [{"kind": "ServiceAccount", "name": "user", "namespace": self.name}],
+            },
+        )
+        admin = json.loads(kubectl("config", "view", "--minify", "--flatten", "-o", "json"))
+        self.cluster = admin["clusters"][0]["cluster"]
+        self.token = self.kubectl("create", "token", "user", "--duration=2h").strip()
+        self.write_kubeconfig(self.kubeconfig)
+
+    def write_kubeconfig(self, path, token=None, **cluster):
+        context = {"cluster": "test", "user": "user", "namespace": self.name}
+        config = {
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": context}],
+            "clusters": [{"name": "test", "cluster": {**self.cluster, **cluster}}],
+            "users": [{"name": "user", "user": {"token": token or self.token}}],
+        }
+        path.write_text(json.dumps(config))
+        return str(path)
+
+    def options(self, **changes):
+        # The testbed's image has no packages: they come from this virtual environment.
+        volumes = [{"host_path": sys.prefix, "read_only": True}] if ON_TESTBED else []
+        options = {"image": IMAGE, "kubeconfig_path": str(self.kubeconfig), "volumes": volumes}
+        return copy.deepcopy({**options, **changes})
+
+    def backend(self, **changes):
+        return Kubernetes(**self.options(**changes))
+
+    def configure(self, folder, **changes):
+        """Make `folder` a project whose programs run here."""
+        lines = [f"{name} = {_toml(value)}" for name, value in self.options(**changes).items() if value]
+        (Path(folder) / "pyproject.toml").write_text("\n".join(["[tool.relit.kubernetes]", *lines, ""]))
+
+    def kubectl(self, *arguments, given=None):
+        return kubectl("--namespace", self.name, *arguments, given=given)
+
+    def create(self, *objects):
+        items = [{"apiVersion": "v1", **each} for each in objects]
+        self.kubectl("create", "-f", "-", given={"apiVersion": "v1", "kind": "List", "items": items})
+
+    def get(self, kinds, *more):
+        return json.loads(self.kubectl("get", kinds, *more, "-o", "json"))["items"]
+
+    def pod(self, name):
+        return json.loads(self.kubectl("get", "pod", name, "-o", "json"))
+
+    def leftovers(self):
+        found = self.get("jobs,pods,secrets,networkpolicies", "-l", "app.kubernetes.io/managed-by=relit")
+        return [f"{each['kind']}/{each['metadata']['name']}" for each in found]
+
+    def evict(self, pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        url = f"/api/v1/namespaces/{self.name}/pods/{pod}/eviction"
+        kubectl("create", "--raw", url, "-f", "-", given=eviction)
+
+    def close(self):
+        kubectl("delete", "namespace", self.name, "--wait=false")
+
+
+def _toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {_toml(item)}" for key, item in value.items()) + "}"
+    return f"[{', '.join(map(_toml, value))}]" if isinstance(value, list) else json.dumps(value)
+
+
+def nodes():
+    return [node["metadata"]["name"] for node in json.loads(kubectl("get", "nodes", "-o", "json"))["items"]]
+
+
+def cut_off(node, cut=True):
+    """Unplug a testbed's node, or plug it in again. Nobody is told: its connections just fall silent."""
+    subprocess.run(["ip", "link", "set", node, "down" if cut else "up"], check=True)
+    if not cut:
+        subprocess.run(["ip", "neighbour", "flush", "dev", "hub"], check=True)
+        kubectl("get", "--raw", f"/api/v1/nodes/{node}/proxy/healthz")
+
+
+def kill_container(pod):
+    """SIGKILL for a testbed pod's first process, which nothing inside the pod can send."""
+    import psutil
+
+    container = pod["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+    for process in psutil.process_iter():
+        try:
+            inside = container in Path(f"/proc/{process.pid}/cgroup").read_text()
+            first = re.search(r"^NSpid:.*\s1$", Path(f"/proc/{process.pid}/status").read_text(), re.MULTILINE)
+        except OSError:
+            continue
+        if inside and first:
+            process.send_signal(signal.SIGKILL)
+            return
+    raise AssertionError(f"{pod['metadata']['name']} has no process")

@@ -1,0 +1,143 @@
+"""What would be sent to the cluster, and what is refused before that. No cluster is needed."""
+
+import json
+import re
+
+import pytest
+
+from relit.backends.kubernetes import Kubernetes
+from relit.backends.kubernetes.manifests import Manifests, label_for
+from relit.faults.errors import LaunchError
+from relit.spec.spec import Layout, Resources, Spec
+
+
+def job_of(backend=None, resources=None, **cluster):
+    spec = Spec(resources or Resources(), cluster=cluster)
+    return (backend or Kubernetes(image="base")).manifests("train", spec)[0]
+
+
+def pod_of(*arguments, **cluster):
+    return job_of(*arguments, **cluster)["spec"]["template"]["spec"]
+
+
+def test_a_gang_is_labelled_jobs_a_secret_and_a_policy():
+    spec = Spec(layout=Layout("pytorch", workers=2), cluster={"namespace": "lab", "labels": {"run": 7}})
+    objects = Kubernetes(image="base", labels={"team": "a"}).manifests("train", spec)
+    assert [each["kind"] for each in objects] == ["Job", "Job", "Secret", "NetworkPolicy"]
+    for each in objects:
+        assert each["metadata"]["namespace"] == "lab"
+        assert each["metadata"]["labels"].items() >= {"relit/gang": "train", "team": "a", "run": "7"}.items()
+    assert "PRIVATE KEY" not in json.dumps(objects)
+
+
+def test_only_gpus_and_memory_limit_are_limits():
+    wanted = Resources(cpus=0.07, memory_bytes=1 << 30, disk_bytes=5 << 30, gpus=2, gpu_type="L4")
+    pod = pod_of(None, wanted)
+    assert pod["containers"][0]["resources"] == {
+        "requests": {
+            "cpu": "70m",
+            "memory": "1073741824",
+            "ephemeral-storage": "5368709120",
+            "nvidia.com/gpu": "2",
+        },
+        "limits": {"nvidia.com/gpu": "2"},
+    }
+    assert pod["nodeSelector"] == {"nvidia.com/gpu.product": "L4"}
+    assert pod_of(None, Resources(gpus=1, gpu_type="cloud/card: a100"))["nodeSelector"] == {
+        "cloud/card": "a100"
+    }
+
+    limited = pod_of(None, Resources(memory_limit_bytes=512 << 20, shared_memory_bytes=1 << 30))
+    assert limited["containers"][0]["resources"] == {
+        "requests": {"memory": str(512 << 20)},
+        "limits": {"memory": str(3 << 30)},
+    }
+
+
+def test_a_template_adds_to_the_pod_and_cannot_disown_it():
+    container = {
+        "name": "kubetorch",
+        "env": [{"name": "A", "value": "1"}],
+        "startupProbe": {"periodSeconds": 3},
+    }
+    pod = {
+        "containers": [container, {"name": "sidecar"}],
+        "restartPolicy": "Always",
+        "enableServiceLinks": None,
+    }
+    template = {"spec": {"backoffLimit": 9, "template": {"metadata": {"labels": None}, "spec": pod}}}
+    untouched = json.dumps(template)
+    job = job_of(service_template=template, queue_name="night")
+    merged = job["spec"]["template"]["spec"]
+    worker, sidecar = merged["containers"]
+    assert (worker["name"], worker["image"], sidecar["name"]) == ("worker", "base", "sidecar")
+    assert {"POD_NAMESPACE", "A"} <= {variable["name"] for variable in worker["env"]}
+    assert worker["startupProbe"]["periodSeconds"] == 3 and "tcpSocket" in worker["startupProbe"]
+    assert "enableServiceLinks" not in merged
+    assert (job["spec"]["backoffLimit"], merged["restartPolicy"]) == (0, "Never")
+    assert job["spec"]["template"]["metadata"]["labels"]["relit/gang"] == "train"
+    assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "night"
+    assert json.dumps(template) == untouched
+
+
+def test_a_node_is_avoided_whichever_of_the_users_terms_matches():
+    terms = [{"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]} for zone in "ab"]
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    template = {"spec": {"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}}
+    settings = Kubernetes(image="base", pod_template=template)._settings({})
+    job = Manifests("train", "launch", Spec(), settings).job("train-0", 0, avoid=["bad"])
+    made = job["spec"]["template"]["spec"]["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"]
+    assert [term["matchFields"][0]["values"] for term in made] == [["bad"], ["bad"]]
+    assert "matchFields" not in terms[0]
+
+
+def test_the_kubelet_expands_nothing_in_the_command():
+    spec = Spec(python_path="/opt/$(HOME)/python")
+    (job, *_) = Kubernetes(image="base").manifests("train", spec)
+    assert job["spec"]["template"]["spec"]["containers"][0]["command"][0] == "/opt/$$(HOME)/python"
+
+
+def test_any_name_gives_a_distinct_valid_label():
+    names = ["train", "Train", "train_", "trаin", "-", "a" * 200, "a" * 201, "x,y=z", "7"]  # noqa: RUF001
+    labels = [label_for(name) for name in names]
+    assert len(set(labels)) == len(names) and labels[0] == "train"
+    for label in labels:
+        assert re.fullmatch(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?", label)
+        assert len(f"{label}-99999-abcdef") <= 63
+
+
+def test_a_computes_volume_hides_the_default_one_at_its_path():
+    backend = Kubernetes(image="base", volumes=[{"host-path": "/data"}, "models"])
+    pod = pod_of(backend, volumes=[{"name": "mine", "mount_path": "/data"}])
+    sources = {volume["name"]: volume for volume in pod["volumes"]}
+    mounted = {mount["mountPath"]: sources[mount["name"]] for mount in pod["containers"][0]["volumeMounts"]}
+    assert mounted["/data"]["persistentVolumeClaim"] == {"claimName": "mine"}
+    assert mounted["/models"]["persistentVolumeClaim"] == {"claimName": "models"}
+    assert mounted["/dev/shm"]["emptyDir"] == {"medium": "Memory"}
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"image": 3}, "image must be a string"),
+        ({"volumes": "data"}, "volumes must be a list"),
+        ({"volumes": [{"name": "data", "mountpath": "/data"}]}, "Did you mean 'mount_path'"),
+        ({"volumes": [{"name": "data", "mount_path": "data"}]}, "must be an absolute path"),
+        ({"volumes": [{"name": "data", "size": "lots"}]}, "not an amount"),
+        ({"volumes": [{"name": "My Data"}]}, "only a-z"),
+        ({"volumes": [{"mount_path": "/data"}]}, "needs the name of a persistent claim"),
+        ({"labels": ["a=b"]}, "labels must be a table"),
+        ({"reconnect_window": "1s"}, "at least 10 seconds"),
+        ({"network_policy": "no"}, "true or false"),
+    ],
+)
+def test_a_bad_option_is_refused(options, words):
+    with pytest.raises((ValueError, TypeError), match=words):
+        Kubernetes(**options)
+
+
+def test_what_no_pod_could_serve_is_refused():
+    with pytest.raises(LaunchError, match=r"needs an image.*tool\.relit\.kubernetes"):
+        job_of(Kubernetes())
+    with pytest.raises(LaunchError, match="whole GPUs only"):
+        job_of(None, Resources(gpus=0.25))
