@@ -80,6 +80,21 @@ def test_split_then_offload_then_drop(kind, tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+def compiled_and_too_large():
+    net = Deep()
+    net.layers = nn.ModuleList([torch.compile(nn.Sequential(*net.layers), backend="aot_eager", dynamic=True)])
+    guard = StepGuard(net)
+    guard.backward(net, samples_of(0.01))
+    memory.set_limit(32 * MIB)
+    outcome = guard.backward(net, samples_of(3.5))
+    return outcome.samples, len(outcome.faults)
+
+
+@pytest.mark.slow
+def test_a_compiled_models_activations_are_offloaded_too():
+    assert run_ranks(compiled_and_too_large, 1, group=False) == [(1, 1)]
+
+
 def freed_after_backward_fails():
     weight = nn.ParameterList([torch.ones(())])
     used = []

@@ -7,6 +7,7 @@ import ctypes
 import dataclasses
 import errno
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -35,8 +36,16 @@ def offloaded(directory: str | os.PathLike[str] | None) -> Iterator[None]:
             device, on_host = tensor.device, tensor.cpu()
             return lambda: on_host.to(device)
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda fetch: fetch()):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda fetch: fetch()), _uncompiled():
             yield
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[object]:
+    """A compiled graph hands over its activations only at its end, and takes them all back at once."""
+    if "torch._dynamo" not in sys.modules or not hasattr(torch.compiler, "set_stance"):
+        return contextlib.nullcontext()
+    stance: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
+    return stance
 
 
 def _is_worth_moving(tensor: Tensor) -> bool:
