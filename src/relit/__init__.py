@@ -1,1 +1,74 @@
-"""Distributed training that survives faults."""
+"""Distributed training that survives faults, on a warm gang of workers.
+
+Every public name is listed here, and imported on first use, so that an agent or a rank loads no client.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from relit.api import images as images
+    from relit.api.binding import Attempt as Attempt
+    from relit.api.compute import Compute as Compute
+    from relit.api.config import config as config
+    from relit.api.image import Image as Image
+    from relit.api.remote import Cls as Cls
+    from relit.api.remote import Fn as Fn
+    from relit.api.remote import cls as cls
+    from relit.api.remote import fn as fn
+    from relit.backends.local import Local as Local
+    from relit.faults.diagnose import diagnose as diagnose
+    from relit.faults.errors import Hung as Hung
+    from relit.faults.errors import LaunchError as LaunchError
+    from relit.faults.errors import OutOfMemory as OutOfMemory
+    from relit.faults.errors import Preempted as Preempted
+    from relit.faults.errors import RemoteError as RemoteError
+    from relit.faults.errors import StateLost as StateLost
+    from relit.faults.errors import WorkerLost as WorkerLost
+    from relit.faults.fault import Fault as Fault
+    from relit.policies.recovery import Recovery as Recovery
+    from relit.rank.context import context as context
+
+#: One line for each module, so that additions do not collide.
+_NAMES = {
+    "api.binding": "Attempt",
+    "api.compute": "Compute",
+    "api.config": "config",
+    "api.image": "Image",
+    "api.remote": "Cls Fn cls fn",
+    "api.settings": "DebugConfig Endpoint LoggingConfig MetricsConfig app deep_breakpoint",
+    "backends.local": "Local",
+    "faults.diagnose": "diagnose",
+    "faults.errors": "Hung LaunchError OutOfMemory Preempted RemoteError StateLost WorkerLost",
+    "faults.fault": "Fault",
+    "faults.kubetorch": """
+        ControllerRequestError DataStoreError ImagePullError KnativeServiceConflictError
+        KubernetesCredentialsError NotebookError PodContainerError PodTerminatedError
+        ResourceNotAvailableError RsyncError SecretNotFound ServiceHealthError ServiceTimeoutError
+        StartupError VersionMismatchError WorkerMembershipChanged
+    """,
+    "gang.gang": "GangEnded",
+    "policies.recovery": "Recovery",
+    "rank.context": "context",
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+_MODULES = {"images": "api.images", "torch": "torch"}
+
+# `import *` must not bring in relit.torch, which needs PyTorch and would hide it.
+__all__ = sorted({*_HOMES, *_MODULES} - {"torch"})
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES and name not in _MODULES:
+        raise AttributeError(f"module 'relit' has no attribute {name!r}")
+    module = importlib.import_module(f"relit.{_HOMES.get(name) or _MODULES[name]}")
+    found = globals()[name] = getattr(module, name) if name in _HOMES else module
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_MODULES})

@@ -11,10 +11,12 @@ import shutil
 from pathlib import Path
 
 from relit.agent.services import Services
+from relit.faults.kubetorch import StartupError
 from relit.wire import frames
 from relit.wire.frames import Message
 from relit.wire.peer import Answer
-from relit.wire.recipe import ACTIVE_PROJECTS, CONTENT, Manifest, batches, digest_of
+from relit.wire.plan import Plan
+from relit.wire.recipe import ACTIVE_PROJECTS, CONTENT, Manifest, Recipe, batches, digest_of
 
 
 class Content:
@@ -46,30 +48,37 @@ class Content:
         await asyncio.to_thread(self._write, message["digests"], frames.split(body))
         return {}, ()
 
-    async def op_spread(self, message: Message, body: memoryview) -> Answer:
-        """Give every other host what it lacks of these digests, then put these manifests in force on all."""
-        others = [host.id for host in self._services.hosts if host.id != self._services.host_id]
-        await asyncio.gather(
-            self.op_activate(message, body), *(self._bring(other, message) for other in others)
-        )
-        return {}, ()
-
     async def op_activate(self, message: Message, body: memoryview) -> Answer:
         async with self._activating:
             for digest in message["manifests"]:
                 await asyncio.to_thread(self._activate, digest)
         return {}, ()
 
-    async def _bring(self, host_id: str, message: Message) -> None:
-        ask = self._services.ask
-        missing = (await ask(host_id, "content", "missing", digests=message["digests"]))[0]["digests"]
-        sizes = await asyncio.to_thread(
-            lambda: {digest: self.path_of(digest).stat().st_size for digest in missing}
-        )
+    def needed_by(self, plan: Plan) -> list[str]:
+        """The digests of all that a plan refers to."""
+        digests: list[str | None] = []
+        try:
+            for digest in plan.catalog.manifests.values():
+                digests += [digest, *Manifest.decode(self.path_of(digest).read_bytes()).files.values()]
+            for entry in plan.catalog.callables.values():
+                recipe = Recipe.decode(self.path_of(entry["recipe"]).read_bytes())
+                digests += [entry["recipe"], recipe.pickled, recipe.init_args]
+        except FileNotFoundError:
+            raise StartupError("Every worker that had the code is gone. Send it again with .to().") from None
+        return [digest for digest in dict.fromkeys(digests) if digest]
+
+    async def bring(self, host_id: str, digests: list[str], plan: Plan) -> None:
+        """Give a host what it lacks of these digests, and put the plan's projects in force there."""
+        ask, manifests = self._services.ask, list(plan.catalog.manifests.values())
+        if host_id == self._services.host_id:
+            await self.op_activate({"manifests": manifests}, frames.EMPTY)
+            return
+        missing = (await ask(host_id, "content", "missing", digests=digests))[0]["digests"]
+        sizes = await asyncio.to_thread(lambda: {each: self.path_of(each).stat().st_size for each in missing})
         for batch in batches(sizes):
             parts = await asyncio.to_thread(self._read, batch)
             await ask(host_id, "content", "store", frames.join(parts), digests=batch)
-        await ask(host_id, "content", "activate", manifests=message["manifests"])
+        await ask(host_id, "content", "activate", manifests=manifests)
 
     def _read(self, digests: list[str]) -> list[list[bytes]]:
         return [[self.path_of(digest).read_bytes()] for digest in digests]

@@ -9,6 +9,7 @@ import time
 
 from relit.agent import translate
 from relit.agent.clients import Clients
+from relit.agent.content import Content
 from relit.agent.members import Member, split_by_member
 from relit.agent.services import Services
 from relit.agent.supervisor import Supervisor
@@ -21,8 +22,12 @@ from relit.wire.peer import Answer, Peer
 from relit.wire.plan import Host, Plan
 
 
+class StalePlan(ValueError):
+    """Another client has changed the gang meanwhile."""
+
+
 class Lead:
-    def __init__(self, supervisor: Supervisor, services: Services) -> None:
+    def __init__(self, supervisor: Supervisor, services: Services, content: Content) -> None:
         self.controller = Controller(time.monotonic)
         self.clients = Clients(self._regulate_output)
         self.plan: Plan | None = None
@@ -31,12 +36,15 @@ class Lead:
         self.lost: dict[str, Fault] = {}
         self._supervisor = supervisor
         self._services = services
+        self._content = content
         self._members: dict[str, Member] = {}
         self._in_order: list[Member] = []
         self._planning = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = float("inf")
         self._reading = True
+        #: By attempt, the name that it called.
+        self._callables: dict[str, str] = {}
 
     @property
     def idle(self) -> bool:
@@ -47,9 +55,17 @@ class Lead:
         for attempt in message.pop("acknowledge", ()):
             self.controller.acknowledge(attempt)
             self.clients.owners.pop(attempt, None)
+            self._callables.pop(attempt, None)
         if kind == "call":
             self.clients.owners[message["attempt"]] = client
+            if message["op"] == "call":
+                self._callables[message["attempt"]] = message["name"]
             self.controller.submit(translate.request_of(message, body))
+        elif kind == "claim":
+            self.clients.owners[message["attempt"]] = client
+            self.controller.repeat_outcome(message["attempt"])
+        elif kind == "unclaimed":
+            peer.answer(message, self._oldest_unclaimed(message["name"]))
         elif kind == "cancel":
             self.controller.cancel(message["attempt"])
         elif kind == "stop_at_commit":
@@ -57,6 +73,11 @@ class Lead:
         elif kind == "plan":
             peer.answer(message, self._adopt(Plan.from_json(message["plan"])))
         self._carry_out()
+
+    async def _oldest_unclaimed(self, name: str) -> Answer:
+        owners, present = self.clients.owners, self.clients.peers
+        left = (each for each, called in self._callables.items() if called == name and owners[each] not in present)
+        return {"attempt": next(left, None)}, ()
 
     def shut_down_others(self) -> list[Peer]:
         peers = [member.route for member in self._members.values() if isinstance(member.route, Peer)]
@@ -77,7 +98,9 @@ class Lead:
     async def _adopt(self, plan: Plan) -> Answer:
         async with self._planning:
             if self.plan and plan.epoch <= self.plan.epoch:
-                raise ValueError(f"Epoch {plan.epoch} is stale: the gang is at epoch {self.plan.epoch}.")
+                raise StalePlan(f"Epoch {plan.epoch} is stale: the gang is at epoch {self.plan.epoch}.")
+            digests = await asyncio.to_thread(self._content.needed_by, plan)
+            self._services.hosts = plan.hosts
             renumber = not (self.plan and self._in_order and plan.keeps_ranks_of(self.plan))
             self.plan, wanted = plan, {host.id for host in plan.hosts}
             self.lost = {host: fault for host, fault in self.lost.items() if host in wanted}
@@ -89,17 +112,17 @@ class Lead:
                 self._carry_out()
             for host in self._members.keys() - wanted:
                 self._dismiss(self._members[host])
-            joining = [self._join(host, plan, renumber) for host in plan.hosts]
+            joining = [self._join(host, plan, digests, renumber) for host in plan.hosts]
             answers = await asyncio.gather(*joining, return_exceptions=True)
             failure = next((answer for answer in answers if isinstance(answer, BaseException)), None)
             if failure:
-                self._in_order = []
                 raise failure
             self._begin(plan, [port for ports in answers for port in ports], renumber)  # type: ignore[union-attr]
             self.active_at = time.monotonic()
+            self.clients.tell_all({"type": "plan", "plan": plan.to_json()})
             return {}, ()
 
-    async def _join(self, host: Host, plan: Plan, renumber: bool) -> list[int]:
+    async def _join(self, host: Host, plan: Plan, digests: list[str], renumber: bool) -> list[int]:
         member = self._members.get(host.id)
         try:
             if member is None:
@@ -108,6 +131,7 @@ class Lead:
                     host, self._supervisor if here else await self._services.dial(host, "lead")
                 )
                 renumber = True
+            await self._content.bring(host.id, digests, plan)
             return await member.join(plan, renumber)
         except OSError as error:
             if host.id != self._services.host_id:

@@ -24,6 +24,7 @@ from relit.agent.content import Content
 from relit.agent.lead import Lead
 from relit.agent.services import Services
 from relit.agent.supervisor import Supervisor
+from relit.faults import diagnose
 from relit.faults.fault import Fault, Kind
 from relit.system import processes
 from relit.wire import frames, shared, tls
@@ -68,6 +69,7 @@ class Agent:
         outward = tls.context(self._key, server=False) if self._key else None
         self._services = Services(config.host_id, outward, config.silence_s)
         children, content = Children(), Content(config.folder, self._services)
+        self._content = content
         self._supervisor = Supervisor(config.folder, children, content, self._services)
         self._services.register("content", content)
         self._lead: Lead | None = None
@@ -85,6 +87,8 @@ class Agent:
         for number in (signal.SIGINT, signal.SIGHUP):
             loop.add_signal_handler(number, self._finish, 0.0)
         server = await self._listen()
+        # The first fault should not wait for the table of messages to compile.
+        loop.call_later(0.5, diagnose.prepare)
         while not self._end.done():
             self._end_if_unwanted()
             await asyncio.wait([self._end], timeout=0.2)
@@ -166,7 +170,7 @@ class Agent:
     def _serve_client(self, peer: Peer, client: str) -> None:
         if self._leader:
             self._leader.close()
-        lead = self._lead = self._lead or Lead(self._supervisor, self._services)
+        lead = self._lead = self._lead or Lead(self._supervisor, self._services, self._content)
 
         def hear(message: Message, body: memoryview) -> None:
             if message["type"] in ("service", "shutdown"):

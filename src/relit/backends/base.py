@@ -45,7 +45,7 @@ class Allocation(Protocol):
         """Ask for whatever workers are missing, on machines not named in `avoid`, and let go of any spare."""
 
     def poll(self) -> Progress:
-        """Raises LaunchError as soon as it is certain that a requested worker will not come."""
+        """Raises LaunchError as soon as it is certain that too few will come: `min_workers`, else all."""
 
     def connect(self, host: Host) -> socket.socket:
         """A connected stream to the host's agent, without TLS. Raises OSError if there is none to be had."""

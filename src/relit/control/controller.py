@@ -90,6 +90,10 @@ class Controller:
                 self._spawn(self.roster.having(Status.BROKEN, self.roster.unready))
             self._schedule()
 
+    def repeat_outcome(self, attempt_id: str) -> None:
+        if attempt_id in self.outcomes:
+            self.commands.append(self.outcomes[attempt_id])
+
     def cancel(self, attempt_id: str) -> None:
         if attempt_id in self.queued:
             self._refuse(self.queued[attempt_id], Ending.CANCELLED)

@@ -18,6 +18,7 @@ import traceback
 import warnings
 from typing import NoReturn
 
+from relit.faults import diagnose
 from relit.system import gpus, processes
 from relit.wire.channel import Channel
 
@@ -60,6 +61,7 @@ def _import(modules: tuple[str, ...]) -> None:
         importlib.import_module(module)
     if "torch" in sys.modules and sys.modules["torch"].distributed.is_available():
         importlib.import_module("relit.frameworks.pytorch.groups")
+    diagnose.prepare()
     gc.freeze()
     gc.enable()
 

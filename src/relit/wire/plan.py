@@ -45,6 +45,19 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Catalog:
+    """What has been sent to a gang. The gang keeps it, so that a later program can call the same code."""
+
+    #: By name: each one's `recipe`, which is a digest, and whether it `is_class`.
+    callables: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: The digest of each project's manifest, by its root.
+    manifests: dict[str, str] = field(default_factory=dict)
+
+    def with_callable(self, name: str, entry: dict[str, Any], manifests: dict[str, str]) -> Catalog:
+        return Catalog({**self.callables, name: entry}, {**self.manifests, **manifests})
+
+
+@dataclass(frozen=True)
 class Plan:
     gang: str
     epoch: int
@@ -56,6 +69,7 @@ class Plan:
     project_root: str | None = None
     #: Variables of the client's that ranks inherit.
     inherited: dict[str, str] = field(default_factory=dict)
+    catalog: Catalog = field(default_factory=Catalog)
 
     @property
     def workers(self) -> int:
@@ -103,4 +117,5 @@ class Plan:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Plan:
         hosts = [Host(**host) for host in fields["hosts"]]
-        return cls(**{**fields, "spec": Spec.from_json(fields["spec"]), "hosts": hosts})
+        parts = {"spec": Spec.from_json(fields["spec"]), "catalog": Catalog(**fields["catalog"])}
+        return cls(**{**fields, **parts, "hosts": hosts})

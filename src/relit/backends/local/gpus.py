@@ -44,6 +44,11 @@ class GpuClaims:
             fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
 
+    def leave(self) -> None:
+        """Leave the claims to the agent that inherited them."""
+        while self.locks:
+            os.close(self.locks.popitem()[1])
+
     def _lock(self, gpu: Gpu) -> bool:
         # Not the user's TMPDIR: every user's programs must agree on the path.
         folder = os.environ.get("RELIT_GPU_LOCKS", "/tmp")

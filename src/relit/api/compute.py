@@ -1,0 +1,255 @@
+"""What is wanted: the resources of a worker, and how many workers. `.to()` freezes it into a spec."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+import json
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from relit.api import layout
+from relit.api.config import config
+from relit.api.image import Image, as_variables
+from relit.api.settings import LoggingConfig, refuse_adoption
+from relit.backends import registry
+from relit.backends.base import Backend
+from relit.spec.quantities import Amount, parse_bytes, parse_count, parse_cpus, parse_gpus, parse_seconds
+from relit.spec.spec import Layout, Resources, Runtime, Spec
+from relit.spec.spelling import unknown
+
+if TYPE_CHECKING:
+    from relit.gang.gang import Gang
+
+T = TypeVar("T")
+
+_CLUSTER_KEYWORDS = (
+    "namespace",
+    "labels",
+    "annotations",
+    "volumes",
+    "node_selector",
+    "tolerations",
+    "service_template",
+    "priority_class_name",
+    "service_account_name",
+    "image_pull_policy",
+    "kubeconfig_path",
+    "gpu_anti_affinity",
+    "queue_name",
+)
+
+
+@dataclass(eq=False, repr=False)
+class Compute:
+    """Amounts are for one worker. `cpus` and `memory` are requests; `memory_limit` and `gpus` are limits."""
+
+    cpus: Amount | None = None
+    memory: Amount | None = None
+    disk_size: Amount | None = None
+    gpus: Amount | None = None
+    gpu_type: str | None = None
+    priority_class_name: str | None = None
+    gpu_memory: Amount | None = None
+    namespace: str | None = None
+    image: Image | None = None
+    labels: dict[str, str] | None = None
+    annotations: dict[str, str] | None = None
+    volumes: Sequence[Any] | None = None
+    node_selector: dict[str, str] | None = None
+    service_template: dict[str, Any] | None = None
+    tolerations: list[dict[str, Any]] | None = None
+    env_vars: Mapping[str, object] | None = None
+    secrets: Sequence[Any] | None = None
+    freeze: bool = False
+    kubeconfig_path: str | None = None
+    service_account_name: str | None = None
+    image_pull_policy: str | None = None
+    inactivity_ttl: Amount | None = None
+    gpu_anti_affinity: bool | None = None
+    launch_timeout: Amount | None = None
+    working_dir: str | None = None
+    shared_memory_limit: Amount | None = None
+    allowed_serialization: Sequence[str] | None = None
+    replicas: int | None = None
+    logging_config: LoggingConfig | None = None
+    queue_name: str | None = None
+    selector: Any = None
+    endpoint: Any = None
+    _: KW_ONLY
+    backend: str | Backend | None = None
+    memory_limit: Amount | None = None
+    preload: Sequence[str] | None = None
+    grace_period: Amount | None = None
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Compute:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for keyword in keywords.keys() - set(known):
+            if keyword in ("workers", "num_proc", "min_workers"):
+                raise TypeError(f"{keyword}= belongs to .distribute(), as in .distribute('pytorch', workers=4).")
+            raise TypeError(unknown("keyword of Compute", keyword, known))
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        self._distribution: dict[str, Any] | None = None
+        self._autoscaling: dict[str, Any] | None = None
+        self._gang: Gang | None = None
+        self.spec()
+        self.cpus, self.gpus = (None if amount is None else str(amount) for amount in (self.cpus, self.gpus))
+
+    def distribute(
+        self,
+        distribution_type: str | None = None,
+        workers: int | None = None,
+        num_proc: int | str | None = None,
+        min_workers: int | None = None,
+        **keywords: Any,
+    ) -> Compute:
+        """Run each call on every rank of `workers` workers. It changes this object, and returns it."""
+        if self._autoscaling is not None:
+            raise ValueError("A Compute cannot have both .autoscale() and .distribute().")
+        framework = keywords.pop("framework", None) or distribution_type or "spmd"
+        if not isinstance(framework, str):
+            raise TypeError(f".distribute() takes a framework's name first, such as 'pytorch', not {framework!r}.")
+        if framework == "monarch":
+            raise NotImplementedError("relit has no 'monarch' framework. Use 'spmd'.")
+        layout.check_keywords(framework, keywords)
+        given = dict(keywords, framework=framework, workers=workers, num_proc=num_proc, min_workers=min_workers)
+        layout.distributed_layout(given, self._resources().gpus, self.replicas)
+        self._distribution, self.replicas = given, workers or self.replicas
+        return self
+
+    def autoscale(self, **keywords: Any) -> Compute:
+        """A fixed pool of the minimum or initial scale. Each call goes to the least busy worker."""
+        if self._distribution is not None:
+            raise ValueError("A Compute cannot have both .distribute() and .autoscale().")
+        self.replicas, self._autoscaling = layout.pool_size(keywords), keywords
+        layout.tell_of_fixed_pool()
+        return self
+
+    def replace(self, **changes: Any) -> Compute:
+        """A copy with other values for some keywords, and the same layout. It is not deployed."""
+        other = dataclasses.replace(self, **changes)
+        other._distribution, other._autoscaling = copy.copy(self._distribution), copy.copy(self._autoscaling)
+        return other
+
+    def spec(self) -> Spec:
+        """This compute as it stands, validated and frozen."""
+        if self.selector is not None or self.endpoint is not None:
+            refuse_adoption("selector= or endpoint=")
+        if self.image is not None and not isinstance(self.image, Image):
+            raise TypeError(f"image must be an Image, such as Image(image_id={self.image!r}).")
+        if isinstance(self.backend, str):
+            registry.check_name(self.backend)
+        elif self.backend is not None and not isinstance(self.backend, Backend):
+            raise TypeError(f"backend must be a name such as 'local' or a back end's options, not {self.backend!r}.")
+        resources, image = self._resources(), self.image or Image()
+        quorum_timeout = (self._distribution or {}).get("quorum_timeout") or None
+        timeout = self.launch_timeout if self.launch_timeout is not None else os.environ.get("KT_LAUNCH_TIMEOUT")
+        return Spec(
+            resources=resources,
+            layout=self._layout(resources),
+            runtime=self._runtime(image),
+            image_id=image.image_id,
+            python_path=image.python_path,
+            cluster=self._cluster(),
+            grace_period_s=_read(parse_seconds, "grace_period", self.grace_period) or Spec.grace_period_s,
+            launch_timeout_s=_read(parse_seconds, "launch_timeout", quorum_timeout if timeout is None else timeout),
+            inactivity_ttl_s=_read(parse_seconds, "inactivity_ttl", self.inactivity_ttl),
+        )
+
+    def pod_names(self) -> list[str]:
+        """The names of the workers that are running now."""
+        return self._gang.running_workers() if self._gang else []
+
+    def is_up(self) -> bool:
+        return self._gang is not None and len(self.pod_names()) == self._gang.spec.layout.workers
+
+    def get_env_vars(self, keys: str | Sequence[str] | None = None) -> dict[str, str]:
+        runtime = self.spec().runtime
+        found = {name: value for step in runtime.steps for name, value in step.get("variables", {}).items()}
+        found.update(runtime.env_vars)
+        wanted = found if keys is None else [keys] if isinstance(keys, str) else keys
+        return {name: found[name] for name in wanted if name in found}
+
+    def add_labels(self, labels: Mapping[str, str]) -> None:
+        self.labels = {**(self.labels or {}), **labels}
+
+    def add_annotations(self, annotations: Mapping[str, str]) -> None:
+        self.annotations = {**(self.annotations or {}), **annotations}
+
+    def add_tolerations(self, tolerations: Sequence[dict[str, Any]]) -> None:
+        self.tolerations = [*(self.tolerations or []), *tolerations]
+
+    @classmethod
+    def from_manifest(cls, *args: Any, **keywords: Any) -> NoReturn:
+        refuse_adoption("Compute.from_manifest")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_gang": None}
+
+    def __repr__(self) -> str:
+        shown = ("cpus", "memory", "memory_limit", "gpus", "gpu_type", "gpu_memory", "backend")
+        given = ", ".join(f"{name}={value!r}" for name in shown if (value := getattr(self, name)) is not None)
+        if self._distribution is None:
+            return f"Compute({given})"
+        return f"Compute({given}).distribute({self._distribution['framework']!r}, workers={self.replicas or 1})"
+
+    def _resources(self) -> Resources:
+        resources = Resources(
+            cpus=None if self.cpus is None else parse_cpus(self.cpus),
+            memory_bytes=_read(parse_bytes, "memory", self.memory),
+            memory_limit_bytes=_read(parse_bytes, "memory_limit", self.memory_limit),
+            disk_bytes=_read(parse_bytes, "disk_size", self.disk_size),
+            shared_memory_bytes=_read(parse_bytes, "shared_memory_limit", self.shared_memory_limit),
+            gpus=0 if self.gpus is None else parse_gpus(self.gpus),
+            gpu_memory_bytes=_read(parse_bytes, "gpu_memory", self.gpu_memory),
+            gpu_type=self.gpu_type,
+        )
+        if resources.gpu_memory_bytes and self.gpus is None:
+            return dataclasses.replace(resources, gpus=1.0)
+        return resources
+
+    def _layout(self, resources: Resources) -> Layout:
+        replicas = None if self.replicas is None else parse_count("replicas", self.replicas)
+        if self._distribution is None:
+            return Layout(workers=replicas or 1)
+        return layout.distributed_layout({**self._distribution, "workers": replicas}, resources.gpus, None)
+
+    def _runtime(self, image: Image) -> Runtime:
+        if self.secrets:
+            raise NotImplementedError("secrets= is not supported yet. Pass them with env_vars=.")
+        if isinstance(self.preload, str) or not all(isinstance(name, str) for name in self.preload or ()):
+            raise TypeError(f"preload must be a list of module names, such as ['torch'], not {self.preload!r}.")
+        level = (self.logging_config or LoggingConfig()).level.upper()
+        if not isinstance(logging.getLevelName(level), int):
+            raise ValueError(unknown("log level", level.lower(), ("debug", "info", "warning", "error", "critical")))
+        return Runtime(
+            steps=copy.deepcopy(image.steps),
+            env_vars=as_variables({} if self.env_vars is None else self.env_vars),
+            preload=None if self.preload is None else list(self.preload),
+            working_dir=self.working_dir and os.fspath(self.working_dir),
+            log_level=level,
+        )
+
+    def _cluster(self) -> dict[str, Any]:
+        given = {name: value for name in _CLUSTER_KEYWORDS if (value := getattr(self, name)) is not None}
+        if config.namespace:
+            given.setdefault("namespace", config.namespace)
+        return dict(json.loads(json.dumps(given, default=_as_json)))
+
+
+def _read(parse: Callable[[str, object], T], name: str, value: object) -> T | None:
+    return None if value is None else parse(name, value)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if dataclasses.is_dataclass(value) and not inspect.isclass(value):
+        return dataclasses.asdict(value)
+    raise TypeError(f"A cluster keyword of Compute holds {value!r}, where plain values or a Volume belong.")

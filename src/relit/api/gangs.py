@@ -1,0 +1,133 @@
+"""This program's gangs: which one a `.to()` gets, and what becomes of each at exit."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import os
+import secrets
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from relit.api import names
+from relit.api.config import config
+from relit.backends.base import Backend
+from relit.gang.gang import Gang
+from relit.spec.notices import notice
+from relit.spec.spec import Spec
+
+#: How long a named gang lives with no call, unless the user says otherwise.
+DEFAULT_INACTIVITY_S = 3600.0
+
+_lock = threading.RLock()
+#: Each gang, with the live handles' bindings that use it.
+_users: dict[Gang, weakref.WeakSet[Any]] = {}
+
+
+def launch(service: str, backend: Backend, spec: Spec) -> Gang:
+    """A gang whose workers have been asked for, and may not be up yet."""
+    unique = service if spec.inactivity_ttl_s else f"{service[:48].rstrip('-')}-{secrets.token_hex(3)}"
+    gang = _keep(Gang(service, backend, backend.open(unique, spec), spec))
+    try:
+        gang.allocation.request(spec)
+    except BaseException:
+        release(gang)
+        raise
+    return gang
+
+
+def find(service: str, backend: Backend, cluster: Mapping[str, Any]) -> Gang | None:
+    """The lasting gang of this name, whichever program started it."""
+    with _lock:
+        for gang in running():
+            same_place = (gang.backend.name, gang.spec.cluster.get("namespace")) == (backend.name, cluster.get("namespace"))
+            if gang.lasting and gang.name == service and same_place and gang.line and not gang.line.ended:
+                return gang
+        found = Gang.find(service, backend, cluster)
+        return found and _keep(found)
+
+
+def find_callable(name: str, prefixes: Sequence[str], backend: Backend, cluster: Mapping[str, Any]) -> Gang | None:
+    """The lasting gang that has a callable. That is usually the gang that is named after it."""
+    spellings = (f"{prefix}-{name}" if prefix else name for prefix in prefixes or _usual_prefixes())
+    for service in spellings:
+        if gang := find(service, backend, cluster):
+            return gang
+    for service in [] if prefixes else backend.lasting_gangs(cluster):
+        gang = find(service, backend, cluster) if service.startswith(f"{config.username}-") else None
+        if gang and name in gang.plan.catalog.callables:
+            return gang
+        if gang and not users_of(gang):
+            gang.leave()
+    return None
+
+
+def _usual_prefixes() -> Iterator[str]:
+    yield config.username
+    try:
+        branch = subprocess.run(["git", "branch", "--show-current"], capture_output=True, text=True, timeout=10)
+        yield names.given_name(branch.stdout)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        pass
+    yield ""
+
+
+def running() -> list[Gang]:
+    with _lock:
+        return [gang for gang in _users if not gang.ended and gang.owner_pid == os.getpid()]
+
+
+def users_of(gang: Gang) -> weakref.WeakSet[Any]:
+    return _users.get(gang, weakref.WeakSet())
+
+
+def with_lifetime(spec: Spec, *, named: bool, like: Gang | None) -> Spec:
+    """The spec with the `inactivity_ttl` that makes its gang a lasting one, if it is to be."""
+    inherited = like.spec.inactivity_ttl_s if like else None
+    ttl_s = spec.inactivity_ttl_s or inherited or (DEFAULT_INACTIVITY_S if named else None)
+    return dataclasses.replace(spec, inactivity_ttl_s=ttl_s)
+
+
+def can_serve(gang: Gang, backend: Backend, spec: Spec) -> bool:
+    if gang.ended or gang.backend != backend or gang.lasting != (spec.inactivity_ttl_s is not None):
+        return False
+    return dataclasses.replace(gang.spec, inactivity_ttl_s=spec.inactivity_ttl_s).fits_same_workers(spec)
+
+
+def release(gang: Gang) -> None:
+    _let_go(gang, gang.release)
+
+
+def current_cell() -> int | None:
+    """The number of the notebook cell that is running."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell.execution_count if shell else None
+
+
+def _keep(gang: Gang) -> Gang:
+    with _lock:
+        for ended in [each for each in _users if each.ended]:
+            release(ended)
+        _users[gang] = weakref.WeakSet()
+    return gang
+
+
+def _let_go(gang: Gang, how: Callable[[], None]) -> None:
+    try:
+        if gang.owner_pid == os.getpid():
+            how()
+    except Exception as error:
+        notice(f"The gang {gang.name} could not be removed: {error}")
+    finally:
+        with _lock:
+            _users.pop(gang, None)
+
+
+@atexit.register
+def _at_exit() -> None:
+    for gang in list(_users):
+        _let_go(gang, gang.leave if gang.lasting and not gang.ended else gang.release)

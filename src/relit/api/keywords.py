@@ -1,0 +1,75 @@
+"""The keywords of a call that are relit's, and not the callable's."""
+
+from __future__ import annotations
+
+import json
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from relit.api.binding import Binding
+from relit.api.settings import deep_breakpoint
+from relit.gang.calls import Call
+from relit.spec.notices import notice_once
+from relit.spec.spelling import unknown
+from relit.wire.plan import Plan
+
+RESERVED = frozenset(
+    {"workers", "restart_procs", "async_", "serialization", "stream_logs", "stream_metrics", "debug", "pdb"}
+)
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    for option in options.keys() - RESERVED:
+        raise TypeError(unknown("option", option, RESERVED))
+
+
+def take_options(binding: Binding, method: str | None, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Remove relit's keywords from `kwargs`, and return them. One that the callable declares is its own."""
+    if RESERVED.isdisjoint(kwargs):
+        return {}
+    signature = binding.signature(method)
+    declared = signature.parameters if signature else {}
+    return {name: kwargs.pop(name) for name in list(kwargs) if name in RESERVED and name not in declared}
+
+
+def apply_options(binding: Binding, call: Call, options: Mapping[str, Any]) -> None:
+    if options.get("debug") or options.get("pdb"):
+        deep_breakpoint()
+    if options.get("stream_metrics"):
+        notice_once("stream_metrics is ignored. `relit report` shows each rank's memory.")
+    if options.get("stream_logs") is not None:
+        call.stream_logs = bool(options["stream_logs"])
+    call.restart_procs = bool(options.get("restart_procs"))
+    if options.get("workers") is not None and (plan := binding.running_gang().plan).spec.layout.framework:
+        call.workers = _workers(options["workers"], plan)
+    form = options.get("serialization")
+    if form not in (None, "json", "pickle", "none"):
+        raise ValueError(unknown("serialization", str(form), ("json", "pickle", "none")))
+    if form == "json":
+        try:
+            call.args, call.kwargs = json.loads(json.dumps([call.args, call.kwargs]))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{error}. Leave out serialization='json' to pass any picklable value.") from None
+        call.extras["json"] = True
+
+
+def _workers(given: Any, plan: Plan) -> str | list[int]:
+    if isinstance(given, str) and given in ("any", "ready", "all"):
+        return [0] if given == "any" else given
+    hint = "Give a list of worker numbers, names or addresses, 'any' or 'ready'."
+    if not isinstance(given, list | tuple | range | set) or not given:
+        raise ValueError(f"Invalid worker specification: {given!r}. {hint}")
+    known = [(name, host.address) for host in plan.hosts for name in host.workers]
+    chosen: list[int] = []
+    for entry in given:
+        is_number = isinstance(entry, numbers.Integral) and not isinstance(entry, bool)
+        if is_number or (isinstance(entry, str) and entry.isdecimal()):
+            if not 0 <= int(entry) < len(known):
+                raise ValueError(f"Worker index {entry} out of range. The gang has workers 0 to {len(known) - 1}.")
+            chosen.append(int(entry))
+        elif matches := [number for number, spellings in enumerate(known) if entry in spellings]:
+            chosen += matches
+        else:
+            raise ValueError(f"Invalid worker specification: {entry!r}. {hint}")
+    return chosen

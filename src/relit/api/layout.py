@@ -1,0 +1,75 @@
+"""Reading the arguments of `.distribute` and `.autoscale`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from relit.frameworks.registry import framework_named
+from relit.spec.notices import notice_once
+from relit.spec.quantities import parse_count
+from relit.spec.spec import Layout
+from relit.spec.spelling import near_miss
+
+MAX_RANKS = 1 << 16
+
+_OWN = ("workers", "num_proc", "min_workers", "port", "max_threads_per_proc", "distribution_type", "framework")
+_KUBETORCH = ("quorum_workers", "quorum_timeout", "monitor_members", "tree_fanout", "tree_minimum")
+
+
+def distributed_layout(given: Mapping[str, Any], gpus: float, replicas: int | None) -> Layout:
+    name = given["framework"]
+    workers = parse_count("workers", _first(given.get("workers"), replicas, 1))
+    per_gpu = int(gpus) if gpus >= 1 else 1
+    num_proc = per_gpu if given.get("num_proc") in (None, "auto") else parse_count("num_proc", given["num_proc"])
+    if gpus >= 1 and num_proc > gpus:
+        raise ValueError(
+            f"num_proc={num_proc} would put two ranks on one of a worker's {per_gpu} GPU(s). Ask for more GPUs, "
+            "or share one on purpose with a fraction, such as gpus=0.5, and more workers."
+        )
+    if workers * num_proc > MAX_RANKS:
+        raise ValueError(f"{workers * num_proc:,} ranks are past the limit of {MAX_RANKS:,} for one gang.")
+    least = _first(given.get("min_workers"), given.get("quorum_workers"))
+    if least is not None and parse_count("min_workers", least) > workers:
+        raise ValueError(f"min_workers={least} cannot be more than workers={workers}.")
+    port = given.get("port")
+    if port is not None and parse_count("port", port) > 65535:
+        raise ValueError(f"port={port} is not a TCP port.")
+    return Layout(
+        framework=name,
+        workers=workers,
+        num_proc=num_proc,
+        min_workers=None if least == workers else least,
+        port=port,
+        max_threads_per_proc=parse_count("max_threads_per_proc", given.get("max_threads_per_proc", 10)),
+        options={key: given[key] for key in framework_named(name).options if key in given},
+    )
+
+
+def check_keywords(framework: str, keywords: Mapping[str, Any]) -> None:
+    known = (*_OWN, *_KUBETORCH, *framework_named(framework).options)
+    unknown = [keyword for keyword in keywords if keyword not in known]
+    for keyword in unknown:
+        # Kubetorch's own examples pass `distribution=`.
+        if keyword != "distribution" and (meant := near_miss(keyword, known)):
+            raise TypeError(f".distribute() has no keyword {keyword!r}. Did you mean {meant!r}?")
+    if unknown:
+        warnings.warn(f".distribute() ignores {', '.join(unknown)}.", stacklevel=3)
+
+
+def pool_size(autoscaling: Mapping[str, Any]) -> int:
+    sizes = [
+        parse_count(key, autoscaling[key], least=0)
+        for key in ("min_scale", "initial_scale", "min_replicas")
+        if autoscaling.get(key) is not None
+    ]
+    return max(1, *sizes, 0)
+
+
+def tell_of_fixed_pool() -> None:
+    notice_once(".autoscale() gives a fixed pool of its minimum or initial scale. It does not follow the load.")
+
+
+def _first(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)

@@ -1,0 +1,267 @@
+"""The handles that users call: `fn` for a function and `cls` for a class."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NoReturn, TypeVar
+
+from relit.api import gangs, keywords, names
+from relit.api.binding import Attempt, Binding, Policy
+from relit.api.compute import Compute
+from relit.gang import calls
+from relit.gang.calls import Call
+from relit.gang.freezing import Source, is_importable
+from relit.gang.loop import in_thread
+
+H = TypeVar("H", bound="Handle")
+
+
+class Handle:
+    """A callable, and the gang that it has been sent to."""
+
+    _is_class: ClassVar[bool]
+
+    def __init__(
+        self,
+        target: Callable[..., Any] | None = None,
+        name: str | None = None,
+        get_if_exists: bool = True,
+        reload_prefixes: str | Sequence[str] | None = None,
+        sync_dir: str | os.PathLike[str] | Literal[False] | None = None,
+        remote_dir: str | None = None,
+        remote_import_path: str | None = None,
+    ) -> None:
+        source = None
+        if target is not None:
+            self._check_target(target)
+            if sync_dir and remote_dir:
+                raise ValueError("sync_dir= sends code, and remote_dir= says that it is there. Give only one.")
+            folder = os.fspath(sync_dir) if sync_dir else sync_dir
+            source = Source(target, is_importable(target), folder, remote_dir, remote_import_path)  # type: ignore[arg-type]
+        elif name is None:
+            raise TypeError(f"Give {'a class' if self._is_class else 'a function'}, or the name= of a running one.")
+        own_name = names.default_name(target) if name is None else names.given_name(name)
+        self._binding = Binding(source, own_name, named=name is not None, is_class=self._is_class)
+        self._set_prefixes(reload_prefixes)
+        #: Defaults for calls.
+        self.async_ = False
+        self.serialization: str | None = None
+
+    @classmethod
+    def from_name(
+        cls: type[H], name: str, namespace: str | None = None, reload_prefixes: str | Sequence[str] | None = None
+    ) -> H:
+        """The handle of a named gang that any program started. Raises ValueError if there is none."""
+        handle = cls(None, name, reload_prefixes=reload_prefixes)
+        handle._binding.compute = Compute(namespace=namespace)
+        handle._binding.running_gang()
+        return handle
+
+    @property
+    def name(self) -> str:
+        return self._binding.name
+
+    @property
+    def service_name(self) -> str:
+        gang = self._binding.gang
+        return gang.name if gang else names.service_name(self.name)
+
+    @property
+    def compute(self) -> Compute | None:
+        return self._binding.compute
+
+    @compute.setter
+    def compute(self, compute: Compute) -> None:
+        self._binding.compute = compute
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """The attempts of the last call."""
+        return list(self._binding.attempts)
+
+    def to(
+        self: H,
+        compute: Compute,
+        init_args: Mapping[str, Any] | None = None,
+        stream_logs: bool | None = None,
+        get_if_exists: bool = False,
+        reload_prefixes: str | Sequence[str] | None = None,
+        dryrun: bool = False,
+        *,
+        recovery: Policy | None = None,
+    ) -> H:
+        """Send the code as it is now, and wait until every rank has loaded it."""
+        binding = self._binding
+        if not isinstance(compute, Compute):
+            raise TypeError(f".to() takes a Compute, not {compute!r}.")
+        if init_args is not None and not isinstance(init_args, Mapping):
+            raise TypeError(f"init_args must be a dict of the constructor's keywords, not {init_args!r}.")
+        if init_args and not self._is_class:
+            raise TypeError("init_args is for a class. Pass a function's arguments when you call it.")
+        if recovery is not None:
+            if not isinstance(recovery, Policy) or inspect.isclass(recovery):
+                raise TypeError(f"recovery must be a relit.Recovery(...), not {recovery!r}.")
+            recovery.check(binding)
+        binding.init_args, binding.stream_logs, binding.policy = init_args, stream_logs, recovery
+        if reload_prefixes:
+            self._set_prefixes(reload_prefixes)
+        if dryrun:
+            compute.spec()
+            binding.compute = compute
+        else:
+            binding.deploy(compute, reuse=get_if_exists)
+        return self
+
+    async def to_async(self: H, compute: Compute, *args: Any, **kwargs: Any) -> H:
+        return await in_thread(functools.partial(self.to, compute, *args, **kwargs))
+
+    def deploy(self: H) -> H:
+        """`.to()` with the handle's own compute and settings."""
+        binding = self._binding
+        if binding.compute is None:
+            raise ValueError(f"{self.name} has no compute yet. Use .to(compute).")
+        return self.to(binding.compute, binding.init_args, binding.stream_logs, recovery=binding.policy)
+
+    async def deploy_async(self: H) -> H:
+        return await in_thread(self.deploy)
+
+    def pending_result(self) -> Any:
+        """Wait for the oldest call whose client has left, and return or raise what that call would have."""
+        binding = self._binding
+        call = Call(stream_logs=binding.shows_logs)
+        return binding.shape(calls.claim(binding.running_gang(), binding.name, call))
+
+    def teardown(self) -> None:
+        """End the gang, for every callable that is on it."""
+        self._binding.teardown()
+
+    def __enter__(self: H) -> H:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        binding = self._binding
+        users = gangs.users_of(binding.gang) if binding.gang else ()
+        # A callable that only joined a gang leaves it to the handle that started it.
+        if not any(user.launched and user.name != binding.name for user in users):
+            self.teardown()
+
+    def __reduce__(self) -> NoReturn:
+        raise NotImplementedError(
+            f"The handle {self.name} cannot be pickled or sent to a worker. Call it from the client, or give "
+            "it a name and find it from another program with from_name."
+        )
+
+    def __repr__(self) -> str:
+        return f"<relit.{type(self).__name__} {self.name} on {self.compute!r}>"
+
+    def _set_prefixes(self, prefixes: str | Sequence[str] | None) -> None:
+        self._binding.reload_prefixes = [prefixes] if isinstance(prefixes, str) else list(prefixes or ())
+
+    def _check_target(self, target: object) -> None:
+        if isinstance(target, Handle):
+            raise TypeError(f"{target.name} is a handle already. Call .to(compute) on it.")
+        if not callable(target) or inspect.isclass(target) != self._is_class:
+            raise TypeError(f"fn() takes a function and cls() takes a class, and this is {target!r}.")
+
+
+class Method:
+    """A remote function or method, perhaps with some of relit's options fixed."""
+
+    def __init__(self, handle: Handle, method: str | None, fixed: Mapping[str, Any]) -> None:
+        keywords.check_options(fixed)
+        self.handle, self.method, self._fixed = handle, method, fixed
+
+    @property
+    def binding(self) -> Binding:
+        return self.handle._binding
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return self.handle.attempts
+
+    def options(self, **options: Any) -> Method:
+        return Method(self.handle, self.method, {**self._fixed, **options})
+
+    def prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, bool]:
+        """The call that these arguments make, and whether it is to be awaited."""
+        handle, binding = self.handle, self.binding
+        options = {**keywords.take_options(binding, self.method, kwargs), **self._fixed}
+        if handle.serialization:
+            options.setdefault("serialization", handle.serialization)
+        call = Call(self.method, args, kwargs, stream_logs=binding.shows_logs)
+        if options:
+            keywords.apply_options(binding, call, options)
+        return call, bool(handle.async_ if options.get("async_") is None else options["async_"])
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call, awaited = self.prepare(args, kwargs)
+        return self._awaited(call) if awaited else self.binding.call(call)
+
+    async def _awaited(self, call: Call) -> Any:
+        try:
+            return await in_thread(self.binding.call, call)
+        finally:
+            call.cancel()
+
+    def __repr__(self) -> str:
+        return f"<remote {self.handle.name}{'.' + self.method if self.method else ''}>"
+
+
+class Fn(Handle):
+    _is_class = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return Method(self, None, {})(*args, **kwargs)
+
+    def options(self, **options: Any) -> Method:
+        """This function with relit's own call keywords set, even those that the function declares too."""
+        return Method(self, None, options)
+
+
+class Cls(Handle):
+    """Each rank keeps one instance. Any public name that the handle lacks is a remote method."""
+
+    _is_class = True
+
+    def __getattr__(self, name: str) -> Method:
+        return _method(self, name, {})
+
+    def options(self, **options: Any) -> Methods:
+        """The methods with relit's own call keywords set, even those that a method declares too."""
+        keywords.check_options(options)
+        return Methods(self, options)
+
+
+class Methods:
+    def __init__(self, handle: Cls, fixed: Mapping[str, Any]) -> None:
+        self._handle, self._fixed = handle, fixed
+
+    def __getattr__(self, name: str) -> Method:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _method(self._handle, name, self._fixed)
+
+
+def _method(handle: Cls, name: str, fixed: Mapping[str, Any]) -> Method:
+    if name.startswith("_"):
+        raise AttributeError(f"{name} is private, so it is not a remote method.")
+    return Method(handle, name, fixed)
+
+
+def fn(function_obj: Callable[..., Any] | None = None, name: str | None = None, *args: Any, **kwargs: Any) -> Fn:
+    """A handle for a function. With only a `name`, it is that of a running named gang."""
+    return _found(Fn(function_obj, name, *args, **kwargs))
+
+
+def cls(class_obj: type | None = None, name: str | None = None, *args: Any, **kwargs: Any) -> Cls:
+    """A handle for a class. With only a `name`, it is that of a running named gang."""
+    return _found(Cls(class_obj, name, *args, **kwargs))
+
+
+def _found(handle: H) -> H:
+    if handle._binding.source is None:
+        handle._binding.running_gang()
+    return handle

@@ -1,0 +1,100 @@
+"""One agent's process on this machine: started by this program, or found through a gang's record."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from relit.agent.config import AgentConfig
+from relit.system import processes
+
+#: The path of a Unix socket may have about a hundred bytes.
+_LONGEST_TEMPORARY_FOLDER = 60
+
+
+@dataclass
+class LocalAgent:
+    id: str
+    folder: str
+    pid: int
+    mark: str
+
+    @property
+    def socket_path(self) -> str:
+        return os.path.join(self.folder, "agent.sock")
+
+    def is_running(self) -> bool:
+        """The mark tells this agent from a stranger that has been given its pid since."""
+        return processes.has_mark(self.pid, processes.AGENT_MARK, self.mark)
+
+    def wait(self, timeout_s: float) -> bool:
+        """Whether it has ended by then."""
+        deadline = time.monotonic() + timeout_s
+        while self.is_running() and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return not self.is_running()
+
+    def end(self, patience_s: float) -> None:
+        for number, wait_s in ((signal.SIGINT, patience_s), (signal.SIGKILL, 10.0)):
+            if self.is_running():
+                processes.kill(self.pid, number)
+                self.wait(wait_s)
+        processes.kill_marked(self.mark)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def how_it_ended(self) -> str:
+        return "has gone."
+
+
+class ChildAgent(LocalAgent):
+    def __init__(self, locks: Collection[int], *, lasting: bool) -> None:
+        short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
+        folder = tempfile.mkdtemp(prefix="relit-", dir=None if short else "/tmp")
+        super().__init__(f"agent-{secrets.token_hex(4)}", folder, 0, secrets.token_hex(16))
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `end`
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(self.socket_path)
+            listener.listen(128)
+            config = AgentConfig(
+                self.id,
+                self.folder,
+                listen_descriptor=listener.fileno(),
+                owner_pid=None if lasting else os.getpid(),
+                client_window_s=None,
+                lead_window_s=300.0 if lasting else None,
+                # A busy machine is not a lost one, and a dead agent closes its sockets.
+                silence_s=30.0,
+            )
+            self._process = subprocess.Popen(
+                config.command(sys.executable),
+                env={**os.environ, processes.AGENT_MARK: self.mark},
+                pass_fds=(listener.fileno(), *locks),
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                # Ctrl-C in the terminal is for the client, which cancels the call.
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def end(self, patience_s: float) -> None:
+        super().end(patience_s)
+        self._log.close()
+
+    def how_it_ended(self) -> str:
+        code, size = self._process.returncode, os.fstat(self._log.fileno()).st_size
+        words = os.pread(self._log.fileno(), 4000, max(0, size - 4000)).decode(errors="replace")
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        return f"{how}. {words}".strip()

@@ -1,0 +1,341 @@
+"""A gang as its client sees it: launched, mended, resized and released.
+
+Every change is one step: get the workers, send the lead what content it lacks, and have it adopt a new
+plan. The step can be repeated, so it is also how a lost worker or a lost lead is replaced.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from relit.backends.base import Allocation, Backend
+from relit.faults.errors import LaunchError
+from relit.faults.fault import Fault, Kind
+from relit.faults.kubetorch import (
+    ResourceNotAvailableError,
+    ServiceHealthError,
+    ServiceTimeoutError,
+    StartupError,
+)
+from relit.gang.dial import look_at
+from relit.gang.freezing import Frozen
+from relit.gang.line import Line
+from relit.gang.logs import Logs
+from relit.gang.loop import wait_for
+from relit.gang.muster import muster
+from relit.spec.notices import notice
+from relit.spec.spec import Spec
+from relit.wire import frames
+from relit.wire.frames import Buffer, Chunks, Message
+from relit.wire.peer import RequestFailed
+from relit.wire.plan import Host, Plan
+from relit.wire.recipe import batches
+
+_NOTICES = (Kind.PREEMPTED, Kind.TIME_LIMIT)
+#: Agents with no lead end by themselves. After this long a wait, the client holds on to each.
+_HOLD_AFTER_S = 30.0
+_FAILED_STARTS = 2
+
+
+class GangEnded(RuntimeError):
+    """The gang was torn down, or reached its `inactivity_ttl`."""
+
+
+class Gang:
+    def __init__(self, name: str, backend: Backend, allocation: Allocation, spec: Spec) -> None:
+        self.name, self.backend, self.allocation, self.spec = name, backend, allocation, spec
+        self.logs = Logs()
+        #: Why each host that is gone or leaving is so, until it has been discarded.
+        self.lost: dict[str, Fault] = {}
+        self.line: Line | None = None
+        self.owner_pid = os.getpid()
+        self._released = False
+        self._changing = threading.RLock()
+        #: The latest plan that this client made or found. Until `_adopted`, the lead may not have it.
+        self._plan = Plan(name, 0, spec, [], os.getcwd())
+        self._adopted = False
+        self._epoch = 0
+        #: By callable, what a gang of wholly new hosts would need.
+        self._content: dict[str, Mapping[str, Buffer]] = {}
+        self._avoid: set[str] = set()
+        self._held: dict[str, Line] = {}
+        self._polled_at = 0.0
+
+    @classmethod
+    def find(cls, name: str, backend: Backend, cluster: Mapping[str, Any]) -> Gang | None:
+        """A lasting gang that some program left running."""
+        allocation = backend.find(name, cluster)
+        if allocation is None:
+            return None
+        try:
+            found = _find_lead(allocation)
+        except BaseException:
+            allocation.leave()
+            raise
+        if found is None:
+            allocation.leave()
+            raise ServiceHealthError(
+                f"The gang {name} exists and does not answer: it may be starting or ending. Try again, or "
+                f"remove it with `relit teardown {name}`."
+            )
+        lead, plan, leads = found
+        gang = cls(name, backend, allocation, plan.spec)
+        gang._plan = gang.logs.screen.plan = plan
+        gang.line, gang._adopted = Line(allocation, lead, gang.logs, gang.lost), leads
+        return gang
+
+    @property
+    def plan(self) -> Plan:
+        heard = self.line.plan if self.line else None
+        if heard and heard.epoch > self._plan.epoch:
+            self._plan = self.logs.screen.plan = heard
+            self.spec = heard.spec
+        return self._plan
+
+    @property
+    def lasting(self) -> bool:
+        return self.spec.inactivity_ttl_s is not None
+
+    @property
+    def ended(self) -> bool:
+        return self._released or (self.line is not None and self.line.expired)
+
+    @property
+    def is_whole(self) -> bool:
+        return self._adopted and not self.lost and self.line is not None and not self.line.ended
+
+    @property
+    def is_short(self) -> bool:
+        return self._plan.workers < self.spec.layout.workers
+
+    def running_workers(self) -> list[str]:
+        hosts = [] if self.ended else self.plan.hosts
+        return [worker for host in hosts if host.id not in self.lost for worker in host.workers]
+
+    def deploy(self, spec: Spec, code: Frozen) -> None:
+        """Bring the gang to a spec, with a callable's code on every host. If that fails, it stays as it was."""
+        with self._changing:
+            before, earlier_content = self.plan, dict(self._content)
+            catalog = before.catalog.with_callable(code.name, code.entry, code.manifests)
+            self._content[code.name], self.spec = code.content, spec
+            here = {"directory": os.getcwd(), "project_root": code.project_root}
+            inherited = dict(self.allocation.environment())
+            self._plan = dataclasses.replace(before, catalog=catalog, inherited=inherited, **here)  # type: ignore[arg-type]
+            try:
+                self._reshape(None, resize=not before.hosts or spec.layout.workers != before.spec.layout.workers)
+            except BaseException:
+                self._plan = dataclasses.replace(before, epoch=self._epoch, hosts=self._plan.hosts)
+                self._content, self.spec = earlier_content, before.spec
+                raise
+
+    def mend(self, wait_s: float | None = None, *, since: Plan | None = None) -> Line:
+        """Replace what is lost. With `since`, do it even if all looks well, unless that plan is outdated."""
+        with self._changing:
+            self._check_alive()
+            if not self.is_whole or self.plan is since:
+                self._reshape(wait_s, resize=True)
+            assert self.line
+            return self.line
+
+    def can_grow(self) -> bool:
+        """Whether more workers are up than the plan has. The back end is not asked too often."""
+        due = time.monotonic() - self._polled_at > max(0.5, self.allocation.poll_interval_s)
+        if not (due and self.is_short and self._changing.acquire(blocking=False)):
+            return False
+        try:
+            self.allocation.request(self.spec, self._avoid)
+            hosts = [host for host in self.allocation.poll().hosts if host.id not in self.lost]
+            grown = sum(len(host.workers) for host in hosts) > self._plan.workers
+        except (LaunchError, OSError):
+            grown = False
+        finally:
+            self._changing.release()
+        self._polled_at = 0.0 if grown else time.monotonic()
+        return grown
+
+    def avoid(self, fault: Fault) -> None:
+        """Move off the machine that had this fault, and never come back to it."""
+        if fault.host and self.backend.name != "local":
+            self._avoid.add(fault.host)
+            self.lost.update({host.id: fault for host in self.plan.hosts if host.name == fault.host})
+
+    def ask(
+        self, service: str, op: str, body: Chunks = (), *, timeout_s: float | None = 600.0, **fields: Any
+    ) -> tuple[Message, memoryview]:
+        """Call a service of the lead, or of the host whose id is given as `host`."""
+        self._check_alive()
+        line = self.line if self.line and not self.line.ended else self.mend()
+        return line.request({"type": "service", "service": service, "op": op, **fields}, body, timeout_s)
+
+    def release(self) -> None:
+        if not self._released:
+            self._released = True
+            with self._letting_go(shut_down=True):
+                self.allocation.release()
+
+    def leave(self) -> None:
+        """Let a lasting gang run on without this client."""
+        if not self.ended:
+            self._released = True
+            with self._letting_go(shut_down=False):
+                self.allocation.leave()
+
+    @contextlib.contextmanager
+    def _letting_go(self, *, shut_down: bool) -> Iterator[None]:
+        interrupt = None
+        try:
+            self._let_go_of_held()
+            if self.line:
+                self.line.close(shut_down=shut_down)
+        except KeyboardInterrupt as error:
+            interrupt = error
+        # Another thread may be asking for workers. It stops at its next look at `ended`.
+        locked = self._changing.acquire(timeout=30.0)
+        try:
+            yield
+        finally:
+            if locked:
+                self._changing.release()
+            self.logs.close()
+        if interrupt:
+            raise interrupt
+
+    def _check_alive(self) -> None:
+        if self.ended:
+            why = "was torn down" if self._released else "ended after its inactivity_ttl"
+            raise GangEnded(f"The gang {self.name} {why}. Call .to(compute) to start it again.")
+
+    def _reshape(self, wait_s: float | None, *, resize: bool) -> None:
+        failed_starts = 0
+        try:
+            while True:
+                if self.line:
+                    self.line.settle()
+                self._check_alive()
+                hosts = self._plan.hosts
+                if resize or not self.is_whole:
+                    self._discard_lost()
+                    hosts = muster(self.allocation, self.spec, self._avoid, wait_s, self._while_waiting)
+                newcomers = {host.id for host in hosts} - {host.id for host in self._plan.hosts}
+                try:
+                    return self._adopt(hosts)
+                except OSError as error:
+                    faults = [self._explain(host) for host in hosts if host.id in self.lost]
+                    routine = faults and (
+                        newcomers.isdisjoint(self.lost) or all(fault.kind in _NOTICES for fault in faults)
+                    )
+                    failed_starts += not routine
+                    if failed_starts > _FAILED_STARTS:
+                        reason = faults[0].message if faults else error
+                        raise ServiceHealthError(f"The workers started and cannot be used. {reason}") from None
+        finally:
+            self._let_go_of_held()
+
+    def _explain(self, host: Host) -> Fault:
+        with contextlib.suppress(OSError):
+            return self.allocation.explain(host, 1.0) or self.lost[host.id]
+        return self.lost[host.id]
+
+    def _discard_lost(self) -> None:
+        line = self.line
+        if line and any(fault.kind in _NOTICES for fault in list(self.lost.values())):
+            # A call on a host that is leaving has the grace period to save.
+            deadline = time.monotonic() + self.spec.grace_period_s
+            while line.waiting and not line.ended and time.monotonic() < deadline:
+                time.sleep(0.02)
+        if line and (line.ended or line.lead.id in self.lost):
+            line.close()
+            self.line = None
+        for host in self._plan.hosts:
+            with contextlib.suppress(OSError):
+                # With no lead, only the back end can tell of other losses.
+                if not self.line and host.id not in self.lost and (fault := self.allocation.explain(host)):
+                    self.lost[host.id] = fault
+            if host.id in self.lost:
+                self.allocation.discard(host)
+                del self.lost[host.id]
+        self._adopted = False
+
+    def _while_waiting(self, hosts: list[Host], waited_s: float) -> None:
+        self._check_alive()
+        known = {host.id for host in self._plan.hosts} if self.line and not self.line.ended else set()
+        for host in hosts if waited_s > _HOLD_AFTER_S else ():
+            if host.id not in known and host.id not in self._held:
+                with contextlib.suppress(OSError):
+                    self._held[host.id] = Line(self.allocation, host, self.logs, {})
+
+    def _let_go_of_held(self) -> None:
+        while self._held:
+            self._held.popitem()[1].close()
+
+    def _adopt(self, hosts: list[Host]) -> None:
+        self._let_go_of_held()
+        survivors = [host for host in hosts if host in self._plan.hosts]
+        self._epoch = max(self._epoch, self._plan.epoch, self.line.plan.epoch if self.line and self.line.plan else 0) + 1
+        plan = dataclasses.replace(self._plan, epoch=self._epoch, spec=self.spec, hosts=hosts)
+        self._plan, self._adopted = plan, False
+        self.logs.screen.plan = plan
+        if self.line and self.line.lead.id not in {host.id for host in hosts}:
+            self.line.close()
+            self.line = None
+        if self.line is None:
+            lead = (survivors or hosts)[0]
+            try:
+                self.line = Line(self.allocation, lead, self.logs, self.lost)
+            except OSError as error:
+                self.lost[lead.id] = Fault(Kind.CRASH, message=f"Could not reach {lead.name}: {error}")
+                raise
+        try:
+            self._send_content(self.line)
+            self.line.request({"type": "plan", "plan": plan.to_json()}, (), self.spec.launch_deadline_s)
+        except TimeoutError:
+            raise ServiceTimeoutError(
+                f"The workers did not finish setting up in {self.spec.launch_deadline_s:g} s. If the image's "
+                "steps or the imports take longer, raise launch_timeout."
+            ) from None
+        except RequestFailed as failure:
+            if any(host.id in self.lost for host in hosts) or failure.kind == "StalePlan":
+                raise ConnectionError(str(failure)) from None
+            kind = ResourceNotAvailableError if failure.kind == "PlacementError" else StartupError
+            raise kind(str(failure)) from None
+        except ConnectionError:
+            self.line.settle()
+            raise
+        finally:
+            self.logs.flush(5.0)
+        for gone in self.lost.keys() - {host.id for host in hosts}:
+            del self.lost[gone]
+        self._adopted = True
+
+    def _send_content(self, line: Line) -> None:
+        content = {digest: data for each in self._content.values() for digest, data in each.items()}
+        ask, timeout_s = {"type": "service", "service": "content"}, self.spec.launch_deadline_s
+        missing = line.request({**ask, "op": "missing", "digests": list(content)}, (), timeout_s)[0]["digests"]
+        sizes = {digest: len(content[digest]) for digest in missing}
+        if sum(sizes.values()) > 64 << 20:
+            notice(f"Sending {sum(sizes.values()) >> 20} MiB of code and arguments to the gang.")
+        for batch in batches(sizes):
+            body = frames.join([(content[digest],) for digest in batch])
+            line.request({**ask, "op": "store", "digests": batch}, body, timeout_s)
+
+
+def _find_lead(allocation: Allocation) -> tuple[Host, Plan, bool] | None:
+    """The lead, its plan and True. If it is gone, the host that is to take over, its plan and False."""
+    heir = None
+    for host in allocation.poll().hosts:
+        greeting = wait_for(look_at(allocation, host, 20.0), None)
+        if greeting and greeting["plan"]:
+            found = (host, Plan.from_json(greeting["plan"]), bool(greeting["leads"]))
+            if greeting["leads"]:
+                return found
+            if not greeting["follows"]:
+                heir = heir or found
+    return heir
+
+

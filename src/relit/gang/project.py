@@ -1,0 +1,215 @@
+"""Which of the user's files travel with a callable, and their contents at this moment."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+import site
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from relit.spec.quantities import format_bytes
+from relit.system.python import PACKAGE_PARENT
+from relit.wire.recipe import Manifest, digest_of
+
+MAX_PROJECT_BYTES = 256 << 20
+MAX_PROJECT_FILES = 200_000
+
+_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
+_NEVER = frozenset({".git", ".venv", "__pycache__"})
+#: A file written again within its clock's tick would look unchanged, so a young one is always read.
+_SETTLED_NS = 2 * 10**9
+
+#: By project and path: the stamp, digest and contents that a file had at the last `.to()`.
+_read_before: dict[str, dict[str, tuple[object, str, bytes]]] = {}
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    paths = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")]
+    paths += [*site.getsitepackages(), site.getusersitepackages(), os.path.join(PACKAGE_PARENT, "relit")]
+    return tuple({os.path.join(spell(path), "") for path in paths for spell in (os.path.realpath, str)})
+
+
+def is_installed(path: str) -> bool:
+    """Whether a path belongs to this interpreter's own libraries, which workers have for themselves."""
+    return os.path.join(path, "").startswith(_library_folders())
+
+
+def is_users(path: str) -> bool:
+    return not is_installed(path) and "/site-packages/" not in path and "/dist-packages/" not in path
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return os.path.join(path, "").startswith(os.path.join(folder, ""))
+
+
+def real_path(file: str) -> str:
+    """With its folder resolved. A linked file keeps its own name, by which it is imported."""
+    return os.path.join(os.path.realpath(os.path.dirname(file) or "."), os.path.basename(file))
+
+
+def marked_root(folder: str) -> str | None:
+    """The nearest folder at or above this one that looks like a project, short of the home directory."""
+    home = os.path.realpath(os.path.expanduser("~"))
+    while folder not in (home, os.path.dirname(folder)):
+        if any(os.path.exists(os.path.join(folder, marker)) for marker in _MARKERS):
+            return folder
+        folder = os.path.dirname(folder)
+    return None
+
+
+def imported_files() -> dict[str, str]:
+    """The name of each of the user's own modules that this program has imported, by its file."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        file = object.__getattribute__(module, "__dict__").get("__file__") if hasattr(module, "__dict__") else None
+        if isinstance(file, str) and file.endswith(".py") and is_users(file) and os.path.isfile(file):
+            found[real_path(file)] = name
+    return found
+
+
+def project_files(root: str) -> Iterator[str]:
+    """The paths below a project's root that git would not ignore, nor `.ktignore`."""
+    if filters := os.environ.get("KT_RSYNC_FILTERS"):
+        return _walk(root, "", [("", _patterns(_from_rsync(filters)))], read_ignores=False)
+    listed = _ask_git(root)
+    if not listed:
+        return _walk(root, "", [], read_ignores=True)
+    ignored = _ignore_file(root, ".ktignore")
+    is_skipped = functools.cache(lambda folder: bool(folder) and _is_skipped_folder(root, folder, is_skipped))
+    kept = (path for path in listed if not is_skipped(os.path.dirname(path)))
+    return (path for path in kept if not (ignored and ignored.match_file(path)))
+
+
+def loose_files(root: str) -> Iterator[str]:
+    """Of a folder that is no project, and may hold anything: its modules and packages only."""
+    with os.scandir(root) as entries:
+        for entry in entries:
+            if entry.name.endswith(".py"):
+                yield entry.name
+            elif os.path.isfile(os.path.join(entry.path, "__init__.py")):
+                yield from (path for path in _walk(root, entry.name, [], False) if path.endswith(".py"))
+
+
+def snapshot(root: str, paths: Iterable[str], *, in_place: bool) -> tuple[Manifest, dict[str, bytes]]:
+    """A manifest, and its files by digest. Workers that see the files themselves need only the sources."""
+    stats: dict[str, os.stat_result] = {}
+    total = 0
+    for path in paths:
+        if path in stats or path.endswith(".pyc") or (in_place and not path.endswith(".py")):
+            continue
+        full = os.path.join(root, path)
+        if os.path.isfile(full) and os.access(full, os.R_OK):
+            stats[path] = os.stat(full)
+            total += stats[path].st_size
+            if total > MAX_PROJECT_BYTES or len(stats) > MAX_PROJECT_FILES:
+                raise ValueError(_too_large(root, stats))
+    before, now_ns = _read_before.get(root, {}), time.time_ns()
+    read = {}
+    for path, stat in stats.items():
+        stamp = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        if path in before and before[path][0] == stamp:
+            read[path] = before[path]
+            continue
+        with open(os.path.join(root, path), "rb") as file:
+            data = file.read()
+        read[path] = (stamp if now_ns - stat.st_ctime_ns > _SETTLED_NS else None, digest_of(data), data)
+    _read_before[root] = read
+    executables = sorted(path for path, stat in stats.items() if stat.st_mode & 0o100)
+    manifest = Manifest(root, {path: each[1] for path, each in read.items()}, executables, in_place)
+    return manifest, {digest: data for _, digest, data in read.values()}
+
+
+def _too_large(root: str, stats: dict[str, os.stat_result]) -> str:
+    largest = sorted(stats, key=lambda path: -stats[path].st_size)[:3]
+    sizes = ", ".join(f"{path} ({format_bytes(stats[path].st_size)})" for path in largest)
+    return (
+        f"The project at {root} is past the limit of {format_bytes(MAX_PROJECT_BYTES)} or "
+        f"{MAX_PROJECT_FILES:,} files for code. Among its largest files: {sizes}. List data and outputs in "
+        ".gitignore or .ktignore, or name a smaller folder with sync_dir=."
+    )
+
+
+def _ask_git(root: str) -> list[str]:
+    command = ["git", "-C", root, "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    try:
+        listing = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    paths = []
+    for path in filter(None, os.fsdecode(listing).split("\0")):
+        # A submodule or a nested repository is listed as one entry.
+        if (path.endswith("/") or "." not in path[-6:]) and os.path.exists(os.path.join(root, path, ".git")):
+            paths += [os.path.join(path, inner) for inner in _ask_git(os.path.join(root, path))]
+        else:
+            paths.append(path)
+    return paths
+
+
+def _is_skipped_folder(root: str, folder: str, is_skipped: Any) -> bool:
+    parent, name = os.path.split(folder)
+    signs = ("pyvenv.cfg", "conda-meta")
+    is_environment = any(os.path.exists(os.path.join(root, folder, sign)) for sign in signs)
+    return name in _NEVER or is_environment or bool(is_skipped(parent))
+
+
+def _walk(root: str, folder: str, rules: Collection[tuple[str, Any]], read_ignores: bool) -> Iterator[str]:
+    """`rules` has each ignore file's folder and patterns, outermost first."""
+    here = os.path.join(root, folder)
+    own = [_ignore_file(here, name) for name in (".gitignore", ".ktignore") if read_ignores]
+    rules = [*rules, *((folder, patterns) for patterns in own if patterns)]
+    try:
+        entries = list(os.scandir(here))
+    except OSError:
+        return
+    for entry in entries:
+        path, is_folder = os.path.join(folder, entry.name), entry.is_dir(follow_symlinks=False)
+        verdicts = [each.check_file(path[len(base) :].lstrip("/") + "/" * is_folder).include for base, each in rules]
+        if next((verdict for verdict in reversed(verdicts) if verdict is not None), False):
+            continue
+        if not is_folder:
+            yield path
+        elif not _is_skipped_folder(root, path, lambda _: False):
+            yield from _walk(root, path, rules, read_ignores)
+
+
+def _ignore_file(folder: str, name: str) -> Any:
+    try:
+        with open(os.path.join(folder, name), "rb") as file:
+            data = file.read()
+    except OSError:
+        return None
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    return _patterns(data.decode(encoding, errors="surrogateescape" if encoding != "utf-16" else "replace").splitlines())
+
+
+def _patterns(lines: Iterable[str]) -> Any:
+    import pathspec
+
+    def is_valid(line: str) -> bool:
+        # git passes over a line that it cannot read.
+        try:
+            pathspec.GitIgnoreSpec.from_lines([line])
+        except ValueError:
+            return False
+        return True
+
+    return pathspec.GitIgnoreSpec.from_lines(list(filter(is_valid, lines)))
+
+
+def _from_rsync(filters: str) -> list[str]:
+    """rsync obeys the first rule that matches, and git the last."""
+    words = iter([part for word in shlex.split(filters) for part in (word.split("=", 1) if word[:2] == "--" else [word])])
+    rules = []
+    for option in words:
+        pattern = next(words, None)
+        if option not in ("--exclude", "--include") or pattern is None:
+            raise ValueError(f"KT_RSYNC_FILTERS has {option!r}. Only --exclude=PATTERN and --include=PATTERN work.")
+        rules.append(pattern if option == "--exclude" else f"!{pattern}")
+    return rules[::-1]

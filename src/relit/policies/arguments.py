@@ -1,0 +1,22 @@
+"""Changing some arguments of a call, whether they were given by name or by position."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from inspect import Parameter, Signature
+from typing import Any
+
+
+def accepts(signature: Signature, name: str) -> bool:
+    parameters = signature.parameters
+    return name in parameters or any(each.kind is Parameter.VAR_KEYWORD for each in parameters.values())
+
+
+def overlay(
+    signature: Signature | None, args: Sequence[Any], kwargs: Mapping[str, Any], changes: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    parameters = signature.parameters.values() if signature else ()
+    positions = [each.name for each in parameters if each.kind < Parameter.VAR_POSITIONAL][: len(args)]
+    changed = [changes.get(name, value) for name, value in zip(positions, args, strict=False)]
+    named = {name: value for name, value in changes.items() if name not in positions}
+    return (*changed, *args[len(positions) :]), {**kwargs, **named}

@@ -1,0 +1,228 @@
+"""Running a call again until it finishes: after a crash, a hang, a pre-emption or an out-of-memory."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from relit.api.binding import Attempt, Binding
+from relit.api.compute import Compute
+from relit.faults.errors import Hung, LaunchError, OutOfMemory, Preempted, RemoteError, StateLost, WorkerLost
+from relit.faults.fault import Fault, Kind
+from relit.faults.remote import extend_text
+from relit.gang.calls import Call
+from relit.policies.arguments import accepts, overlay
+from relit.spec.notices import notice
+from relit.spec.quantities import Amount, parse_count, parse_seconds
+from relit.spec.spelling import unknown
+
+Larger = Callable[[Fault, Compute], "Compute | None"]
+
+_FIRST_BACK_OFF_S = 0.1
+_LONGEST_BACK_OFF_S = 30.0
+_MOST_LISTED = 200
+
+
+class Recovery:
+    """What to do about faults. Give it to `.to(compute, recovery=...)`.
+
+    `restarts` is how often a call runs again after `WorkerLost`, `Hung` or an error in `retry_on`, without
+    a commit beyond the highest so far. `Preempted` spends none, and waits up to `wait` for new workers.
+    `OutOfMemory` tries each of `variants`, then each of `larger` with the original arguments.
+    """
+
+    def __init__(
+        self,
+        restarts: int = 3,
+        variants: Sequence[Mapping[str, Any]] = (),
+        larger: Sequence[Compute] | Larger = (),
+        retry_on: type[Exception] | str | Sequence[type[Exception] | str] = (),
+        wait: Amount = "24h",
+        hang_timeout: Amount | None = None,
+        resume_variants: bool = False,
+    ) -> None:
+        self.restarts = parse_count("restarts", restarts, least=0)
+        self.variants = _list_of("variants", variants, Mapping, "[{'batch_size': 16}]")
+        self.larger = larger if callable(larger) else _list_of("larger", larger, Compute, "[Compute(gpus=2)]")
+        self.retry_on = tuple(retry_on) if isinstance(retry_on, list | tuple | set) else (retry_on,)
+        for each in self.retry_on:
+            if isinstance(each, str) and each not in list(Kind):
+                raise ValueError(unknown("kind of fault in retry_on", each, map(str, Kind)))
+            if not isinstance(each, str) and not (inspect.isclass(each) and issubclass(each, Exception)):
+                raise TypeError(f"retry_on takes exception classes and kinds of fault, not {each!r}.")
+        self.wait = parse_seconds("wait", wait)
+        self.hang_timeout = None if hang_timeout is None else parse_seconds("hang_timeout", hang_timeout)
+        self.resume_variants = resume_variants
+
+    def check(self, binding: Binding) -> None:
+        signature = None if binding.is_class else binding.signature(None)
+        for name in itertools.chain.from_iterable(self.variants):
+            if signature and not accepts(signature, name):
+                raise TypeError(unknown(f"argument of {binding.name} in variants:", name, signature.parameters))
+
+    def run(self, binding: Binding, call: Call, attempts: list[Attempt]) -> Any:
+        return _Run(self, binding, call, attempts).finish()
+
+    def __repr__(self) -> str:
+        return f"Recovery({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+class _Run:
+    """One call's way through its attempts."""
+
+    def __init__(self, policy: Recovery, binding: Binding, call: Call, attempts: list[Attempt]) -> None:
+        self._policy, self._binding, self._call, self._attempts = policy, binding, call, attempts
+        self._original = (call.args, call.kwargs)
+        self._signature = binding.signature(call.method)
+        self._variants = [
+            variant
+            for variant in policy.variants
+            if self._signature is None or all(accepts(self._signature, name) for name in variant)
+        ]
+        self._is_first_call = binding.calls_made == 0 or call.restart_procs
+        self._highest_commit: int | None = None
+        self._spent = 0
+        self._progress_at = time.monotonic()
+        self._preemptions = 0
+        call.hang_timeout_s, call.restartable = policy.hang_timeout, True
+
+    def finish(self) -> Any:
+        while True:
+            try:
+                return self._attempt()
+            except RemoteError as error:
+                self._note_progress()
+                if refusal := self._prepare_again(error):
+                    self._give_up(error, refusal)
+                    raise
+            self._call.attempt += 1
+
+    def _attempt(self) -> Any:
+        binding, call = self._binding, self._call
+        try:
+            return binding.attempt(call, self._attempts)
+        except StateLost as lost:
+            if isinstance(lost, RemoteError) or not self._can_rebuild():
+                raise
+        began_at = time.monotonic()
+        try:
+            binding.build(call)
+        except RemoteError as error:
+            self._attempts.append(Attempt(error.fault, call.kwargs, binding.compute, time.monotonic() - began_at))
+            raise
+        return self._attempt()
+
+    def _can_rebuild(self) -> bool:
+        return not self._binding.is_class or self._is_first_call or self._binding.has_commit
+
+    def _note_progress(self) -> None:
+        commit = self._call.commit
+        if commit is not None and (self._highest_commit is None or commit > self._highest_commit):
+            self._highest_commit, self._spent, self._preemptions = commit, 0, 0
+            self._progress_at = time.monotonic()
+
+    def _prepare_again(self, error: RemoteError) -> str | None:
+        """Get ready for another attempt, or say why there is to be none."""
+        policy, call = self._policy, self._call
+        named = any(error.fault.kind == each if isinstance(each, str) else isinstance(error, each) for each in policy.retry_on)
+        if not (named or isinstance(error, WorkerLost | Hung | OutOfMemory)):
+            return "this error is not named in retry_on"
+        if call.cancelled:
+            return "the call was cancelled"
+        if not self._can_rebuild() and (error.replaced or isinstance(error, Preempted)):
+            return "a rank lost its instance of the class, and no TrainState has a commit of it"
+        call.wait_s = policy.wait if isinstance(error, Preempted) else None
+        if isinstance(error, Preempted):
+            return self._after_preemption(error)
+        refusal = self._after_out_of_memory(error) if isinstance(error, OutOfMemory) else "no restart is left"
+        if refusal is None or not (named or isinstance(error, WorkerLost | Hung)) or self._spent >= policy.restarts:
+            return refusal
+        self._spent += 1
+        _tell(error, f"Running the call again (restart {self._spent} of {policy.restarts}).")
+        # Most faults pass by themselves, so the first restart is at once.
+        self._pause(min(_LONGEST_BACK_OFF_S, _FIRST_BACK_OFF_S * 2 ** min(self._spent - 2, 16)) * (self._spent > 1))
+        return None
+
+    def _after_preemption(self, error: RemoteError) -> str | None:
+        self._preemptions += 1
+        if self._preemptions == 1:
+            self._progress_at = time.monotonic()
+        elif time.monotonic() - self._progress_at > self._policy.wait:
+            return f"it has been pre-empted again and again for {self._policy.wait:g} s without a commit"
+        _tell(error, "Going on as soon as there are workers.")
+        self._pause(_FIRST_BACK_OFF_S * (self._preemptions > 1))
+        return None
+
+    def _after_out_of_memory(self, error: RemoteError) -> str | None:
+        call, policy = self._call, self._policy
+        committed = self._highest_commit is not None or (self._binding.is_class and self._binding.has_commit)
+        held_back = bool(self._variants) and committed and not policy.resume_variants
+        if self._variants and not held_back:
+            variant = self._variants.pop(0)
+            call.args, call.kwargs = overlay(self._signature, *self._original, variant)
+            _tell(error, f"Trying again with {', '.join(f'{name}={value!r}' for name, value in variant.items())}.")
+            return None
+        failure = ""
+        for compute in self._larger(error.fault):
+            if not self._can_rebuild():
+                return "other compute would lose the class's instances, and no TrainState has a commit of them"
+            _tell(error, f"Moving to {compute!r}.")
+            call.attempt += 1
+            try:
+                self._binding.move(compute, call)
+            except LaunchError as launch_error:
+                notice(failure := f"{compute!r} could not be had: {launch_error}")
+                continue
+            finally:
+                call.attempt -= 1
+            (call.args, call.kwargs), self._variants = self._original, []
+            return None
+        if held_back:
+            return failure or "a variant would change a run that has commits. Allow that with resume_variants=True"
+        return failure or "no variant or larger compute is left to try"
+
+    def _larger(self, fault: Fault) -> Iterator[Compute]:
+        larger, current = self._policy.larger, self._binding.compute
+        assert current
+        if not callable(larger):
+            # A later call starts from where an earlier one got to.
+            yield from larger[next((at + 1 for at, each in enumerate(larger) if each is current), 0) :]
+        elif (compute := larger(fault, current)) is not None:
+            if not isinstance(compute, Compute):
+                raise TypeError(f"larger must return a Compute or None, not {compute!r}.")
+            gang = self._binding.running_gang()
+            if compute.spec() != gang.spec or compute.backend != current.backend:
+                yield compute
+
+    def _pause(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not self._call.cancelled:
+            time.sleep(min(0.05, seconds))
+
+    def _give_up(self, error: RemoteError, why: str) -> None:
+        vars(error)["attempts"] = list(self._attempts)
+        if len(self._attempts) > 1 or "retry_on" not in why:
+            lines = [
+                f"  {number}. after {each.seconds:.1f} s on {each.compute!r}: {_brief(each.fault)}"
+                for number, each in enumerate(self._attempts, 1)
+            ]
+            extend_text(error, "\n".join([f"Recovery gave up: {why}. The attempts:", *lines[-_MOST_LISTED:]]))
+
+
+def _brief(fault: Fault | None) -> str:
+    assert fault
+    where = "" if fault.rank is None else f" on rank {fault.rank}"
+    return f"{fault.kind}{where}: {(fault.message or '').strip().partition(chr(10))[0][:160].rstrip('.')}"
+
+
+def _tell(error: RemoteError, action: str) -> None:
+    notice(f"{_brief(error.fault)}. {action}")
+
+
+def _list_of(name: str, given: Any, kind: type, example: str) -> list[Any]:
+    if not isinstance(given, list | tuple) or not all(isinstance(each, kind) for each in given):
+        raise TypeError(f"{name} must be a list such as {example}, not {given!r}.")
+    return list(given)
