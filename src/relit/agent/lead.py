@@ -76,7 +76,9 @@ class Lead:
 
     async def _oldest_unclaimed(self, name: str) -> Answer:
         owners, present = self.clients.owners, self.clients.peers
-        left = (each for each, called in self._callables.items() if called == name and owners[each] not in present)
+        left = (
+            each for each, called in self._callables.items() if called == name and owners[each] not in present
+        )
         return {"attempt": next(left, None)}, ()
 
     def shut_down_others(self) -> list[Peer]:

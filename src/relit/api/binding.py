@@ -81,7 +81,7 @@ class Binding:
         return bool(config.stream_logs if choice is None else choice)
 
     def deploy(self, compute: Compute, *, reuse: bool = False) -> None:
-        """Put the callable on a warm gang if one fits, else on a new one. `reuse` takes a live one untouched."""
+        """Put the callable on a warm gang if one fits, else on a new one. `reuse` takes one untouched."""
         if in_rank():
             raise NotImplementedError(
                 "A worker cannot call .to(). If this is a script's top level, which workers import, put that "
@@ -106,7 +106,9 @@ class Binding:
         with self.lock:
             earlier = self.running_gang()
             if self._code is None:
-                raise ValueError(f"{self.name} was found by name, so it has no code to send to other compute.")
+                raise ValueError(
+                    f"{self.name} was found by name, so it has no code to send to other compute."
+                )
             backend = registry.choose(compute.backend or earlier.backend)
             spec = gangs.with_lifetime(compute.spec(), named=self.named, like=earlier)
             code = self._code
@@ -135,10 +137,14 @@ class Binding:
     def running_gang(self) -> Gang:
         if self.gang is None:
             if in_rank():
-                raise NotImplementedError("A worker cannot call a handle. Return to the client, and call it there.")
+                raise NotImplementedError(
+                    "A worker cannot call a handle. Return to the client, and call it there."
+                )
             compute = self.compute or Compute()
             with self.lock:
-                if self.gang is None and not self.attach(registry.choose(compute.backend), compute.spec().cluster):
+                if self.gang is None and not self.attach(
+                    registry.choose(compute.backend), compute.spec().cluster
+                ):
                     raise ValueError(f"There is no running gang with {self.name}. Call .to(compute) first.")
         assert self.gang
         return self.gang
@@ -210,11 +216,11 @@ class Binding:
         """The gang that this `.to()` is about, which may turn out not to fit."""
         lasting = self.named or spec.inactivity_ttl_s is not None
         alive = gangs.running()
-        if compute._gang in alive and (compute._gang.lasting or not lasting):  # type: ignore[union-attr]
+        if compute._gang in alive and (compute._gang.lasting or not lasting):
             return compute._gang
         if lasting:
             return gangs.find(names.service_name(self.name), backend, spec.cluster)
-        if self.gang in alive and (self._is_alone_on(self.gang) or self.gang.spec == spec):  # type: ignore[arg-type,union-attr]
+        if self.gang in alive and (self._is_alone_on(self.gang) or self.gang.spec == spec):
             return self.gang
         return next((gang for gang in alive if self._supersedes(gang, spec, freezing)), None)
 
@@ -229,10 +235,19 @@ class Binding:
             return False
         target, code = self.source.target, freezing(gang.allocation.shares_files)
         for other in others:
-            if other.name == self.name and other.source and other._code and not (gang.line and gang.line.waiting):
-                redefined = other.source.target is not target and self.source.importable and other.source.importable
+            if (
+                other.name == self.name
+                and other.source
+                and other._code
+                and not (gang.line and gang.line.waiting)
+            ):
+                redefined = (
+                    other.source.target is not target and self.source.importable and other.source.importable
+                )
                 same_place = _full_name(other.source.target) == _full_name(target)
-                edited = any(code.manifests.get(root, was) != was for root, was in other._code.manifests.items())
+                edited = any(
+                    code.manifests.get(root, was) != was for root, was in other._code.manifests.items()
+                )
                 return same_place and (redefined or edited or other._cell != gangs.current_cell())
         return False
 
@@ -240,7 +255,13 @@ class Binding:
         return all(user.name == self.name for user in gangs.users_of(gang))
 
     def _settle_on(
-        self, gang: Gang | None, compute: Compute, backend: Backend, spec: Spec, freezing: Freezing, call: Call
+        self,
+        gang: Gang | None,
+        compute: Compute,
+        backend: Backend,
+        spec: Spec,
+        freezing: Freezing,
+        call: Call,
     ) -> None:
         if gang and not gangs.can_serve(gang, backend, spec):
             if gang.lasting or self._is_alone_on(gang):
@@ -252,7 +273,9 @@ class Binding:
         gang = gang or gangs.launch(names.service_name(self.name), backend, spec)
         before = gang.plan.catalog.callables
         # New processes, as after an edit, unless that would cost another class its instances.
-        fresh = self.name in before and not any(each["is_class"] for name, each in before.items() if name != self.name)
+        fresh = self.name in before and not any(
+            each["is_class"] for name, each in before.items() if name != self.name
+        )
         call = copy.copy(call)
         self.compute = compute
         call.stream_logs = gang.logs.shown_by_default = self.shows_logs

@@ -90,7 +90,9 @@ class Compute:
         known = [field.name for field in dataclasses.fields(cls)]
         for keyword in keywords.keys() - set(known):
             if keyword in ("workers", "num_proc", "min_workers"):
-                raise TypeError(f"{keyword}= belongs to .distribute(), as in .distribute('pytorch', workers=4).")
+                raise TypeError(
+                    f"{keyword}= belongs to .distribute(), as in .distribute('pytorch', workers=4)."
+                )
             raise TypeError(unknown("keyword of Compute", keyword, known))
         return super().__new__(cls)
 
@@ -114,11 +116,15 @@ class Compute:
             raise ValueError("A Compute cannot have both .autoscale() and .distribute().")
         framework = keywords.pop("framework", None) or distribution_type or "spmd"
         if not isinstance(framework, str):
-            raise TypeError(f".distribute() takes a framework's name first, such as 'pytorch', not {framework!r}.")
+            raise TypeError(
+                f".distribute() takes a framework's name first, such as 'pytorch', not {framework!r}."
+            )
         if framework == "monarch":
             raise NotImplementedError("relit has no 'monarch' framework. Use 'spmd'.")
         layout.check_keywords(framework, keywords)
-        given = dict(keywords, framework=framework, workers=workers, num_proc=num_proc, min_workers=min_workers)
+        given = dict(
+            keywords, framework=framework, workers=workers, num_proc=num_proc, min_workers=min_workers
+        )
         layout.distributed_layout(given, self._resources().gpus, self.replicas)
         self._distribution, self.replicas = given, workers or self.replicas
         return self
@@ -146,10 +152,14 @@ class Compute:
         if isinstance(self.backend, str):
             registry.check_name(self.backend)
         elif self.backend is not None and not isinstance(self.backend, Backend):
-            raise TypeError(f"backend must be a name such as 'local' or a back end's options, not {self.backend!r}.")
+            raise TypeError(
+                f"backend must be a name such as 'local' or a back end's options, not {self.backend!r}."
+            )
         resources, image = self._resources(), self.image or Image()
         quorum_timeout = (self._distribution or {}).get("quorum_timeout") or None
-        timeout = self.launch_timeout if self.launch_timeout is not None else os.environ.get("KT_LAUNCH_TIMEOUT")
+        timeout = (
+            self.launch_timeout if self.launch_timeout is not None else os.environ.get("KT_LAUNCH_TIMEOUT")
+        )
         return Spec(
             resources=resources,
             layout=self._layout(resources),
@@ -158,7 +168,9 @@ class Compute:
             python_path=image.python_path,
             cluster=self._cluster(),
             grace_period_s=_read(parse_seconds, "grace_period", self.grace_period) or Spec.grace_period_s,
-            launch_timeout_s=_read(parse_seconds, "launch_timeout", quorum_timeout if timeout is None else timeout),
+            launch_timeout_s=_read(
+                parse_seconds, "launch_timeout", quorum_timeout if timeout is None else timeout
+            ),
             inactivity_ttl_s=_read(parse_seconds, "inactivity_ttl", self.inactivity_ttl),
         )
 
@@ -197,7 +209,9 @@ class Compute:
         given = ", ".join(f"{name}={value!r}" for name in shown if (value := getattr(self, name)) is not None)
         if self._distribution is None:
             return f"Compute({given})"
-        return f"Compute({given}).distribute({self._distribution['framework']!r}, workers={self.replicas or 1})"
+        return (
+            f"Compute({given}).distribute({self._distribution['framework']!r}, workers={self.replicas or 1})"
+        )
 
     def _resources(self) -> Resources:
         resources = Resources(
@@ -224,10 +238,14 @@ class Compute:
         if self.secrets:
             raise NotImplementedError("secrets= is not supported yet. Pass them with env_vars=.")
         if isinstance(self.preload, str) or not all(isinstance(name, str) for name in self.preload or ()):
-            raise TypeError(f"preload must be a list of module names, such as ['torch'], not {self.preload!r}.")
+            raise TypeError(
+                f"preload must be a list of module names, such as ['torch'], not {self.preload!r}."
+            )
         level = (self.logging_config or LoggingConfig()).level.upper()
         if not isinstance(logging.getLevelName(level), int):
-            raise ValueError(unknown("log level", level.lower(), ("debug", "info", "warning", "error", "critical")))
+            raise ValueError(
+                unknown("log level", level.lower(), ("debug", "info", "warning", "error", "critical"))
+            )
         return Runtime(
             steps=copy.deepcopy(image.steps),
             env_vars=as_variables({} if self.env_vars is None else self.env_vars),

@@ -33,7 +33,9 @@ class Config:
         if key == "username":
             return _as_label(value or _login())
         if key in ("stream_logs", "stream_metrics"):
-            return key == "stream_logs" if value is None else str(value).lower() not in ("0", "false", "no", "")
+            return (
+                key == "stream_logs" if value is None else str(value).lower() not in ("0", "false", "no", "")
+            )
         return value
 
     def set(self, key: str, value: Any) -> Any:

@@ -44,14 +44,19 @@ def find(service: str, backend: Backend, cluster: Mapping[str, Any]) -> Gang | N
     """The lasting gang of this name, whichever program started it."""
     with _lock:
         for gang in running():
-            same_place = (gang.backend.name, gang.spec.cluster.get("namespace")) == (backend.name, cluster.get("namespace"))
+            same_place = (gang.backend.name, gang.spec.cluster.get("namespace")) == (
+                backend.name,
+                cluster.get("namespace"),
+            )
             if gang.lasting and gang.name == service and same_place and gang.line and not gang.line.ended:
                 return gang
         found = Gang.find(service, backend, cluster)
         return found and _keep(found)
 
 
-def find_callable(name: str, prefixes: Sequence[str], backend: Backend, cluster: Mapping[str, Any]) -> Gang | None:
+def find_callable(
+    name: str, prefixes: Sequence[str], backend: Backend, cluster: Mapping[str, Any]
+) -> Gang | None:
     """The lasting gang that has a callable. That is usually the gang that is named after it."""
     spellings = (f"{prefix}-{name}" if prefix else name for prefix in prefixes or _usual_prefixes())
     for service in spellings:
@@ -69,7 +74,9 @@ def find_callable(name: str, prefixes: Sequence[str], backend: Backend, cluster:
 def _usual_prefixes() -> Iterator[str]:
     yield config.username
     try:
-        branch = subprocess.run(["git", "branch", "--show-current"], capture_output=True, text=True, timeout=10)
+        branch = subprocess.run(
+            ["git", "branch", "--show-current"], capture_output=True, text=True, timeout=10
+        )
         yield names.given_name(branch.stdout)
     except (OSError, ValueError, subprocess.SubprocessError):
         pass

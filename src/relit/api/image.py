@@ -16,7 +16,12 @@ class Image:
         python_path: str | None = None,
         install_cmd: str | None = None,
     ) -> None:
-        self.name, self.image_id, self.python_path, self.install_cmd = name, image_id, python_path, install_cmd
+        self.name, self.image_id, self.python_path, self.install_cmd = (
+            name,
+            image_id,
+            python_path,
+            install_cmd,
+        )
         self.steps: list[dict[str, Any]] = []
 
     def from_docker(self, image_id: str) -> Image:

@@ -66,7 +66,9 @@ def _workers(given: Any, plan: Plan) -> str | list[int]:
         is_number = isinstance(entry, numbers.Integral) and not isinstance(entry, bool)
         if is_number or (isinstance(entry, str) and entry.isdecimal()):
             if not 0 <= int(entry) < len(known):
-                raise ValueError(f"Worker index {entry} out of range. The gang has workers 0 to {len(known) - 1}.")
+                raise ValueError(
+                    f"Worker index {entry} out of range. The gang has workers 0 to {len(known) - 1}."
+                )
             chosen.append(int(entry))
         elif matches := [number for number, spellings in enumerate(known) if entry in spellings]:
             chosen += matches

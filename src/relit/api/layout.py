@@ -14,7 +14,15 @@ from relit.spec.spelling import near_miss
 
 MAX_RANKS = 1 << 16
 
-_OWN = ("workers", "num_proc", "min_workers", "port", "max_threads_per_proc", "distribution_type", "framework")
+_OWN = (
+    "workers",
+    "num_proc",
+    "min_workers",
+    "port",
+    "max_threads_per_proc",
+    "distribution_type",
+    "framework",
+)
 _KUBETORCH = ("quorum_workers", "quorum_timeout", "monitor_members", "tree_fanout", "tree_minimum")
 
 
@@ -22,11 +30,13 @@ def distributed_layout(given: Mapping[str, Any], gpus: float, replicas: int | No
     name = given["framework"]
     workers = parse_count("workers", _first(given.get("workers"), replicas, 1))
     per_gpu = int(gpus) if gpus >= 1 else 1
-    num_proc = per_gpu if given.get("num_proc") in (None, "auto") else parse_count("num_proc", given["num_proc"])
+    num_proc = (
+        per_gpu if given.get("num_proc") in (None, "auto") else parse_count("num_proc", given["num_proc"])
+    )
     if gpus >= 1 and num_proc > gpus:
         raise ValueError(
-            f"num_proc={num_proc} would put two ranks on one of a worker's {per_gpu} GPU(s). Ask for more GPUs, "
-            "or share one on purpose with a fraction, such as gpus=0.5, and more workers."
+            f"num_proc={num_proc} would put two ranks on one of a worker's {per_gpu} GPU(s). Ask for more "
+            "GPUs, or share one on purpose with a fraction, such as gpus=0.5, and more workers."
         )
     if workers * num_proc > MAX_RANKS:
         raise ValueError(f"{workers * num_proc:,} ranks are past the limit of {MAX_RANKS:,} for one gang.")
@@ -68,7 +78,9 @@ def pool_size(autoscaling: Mapping[str, Any]) -> int:
 
 
 def tell_of_fixed_pool() -> None:
-    notice_once(".autoscale() gives a fixed pool of its minimum or initial scale. It does not follow the load.")
+    notice_once(
+        ".autoscale() gives a fixed pool of its minimum or initial scale. It does not follow the load."
+    )
 
 
 def _first(*values: Any) -> Any:

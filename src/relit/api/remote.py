@@ -38,11 +38,15 @@ class Handle:
         if target is not None:
             self._check_target(target)
             if sync_dir and remote_dir:
-                raise ValueError("sync_dir= sends code, and remote_dir= says that it is there. Give only one.")
+                raise ValueError(
+                    "sync_dir= sends code, and remote_dir= says that it is there. Give only one."
+                )
             folder = os.fspath(sync_dir) if sync_dir else sync_dir
             source = Source(target, is_importable(target), folder, remote_dir, remote_import_path)  # type: ignore[arg-type]
         elif name is None:
-            raise TypeError(f"Give {'a class' if self._is_class else 'a function'}, or the name= of a running one.")
+            raise TypeError(
+                f"Give {'a class' if self._is_class else 'a function'}, or the name= of a running one."
+            )
         own_name = names.default_name(target) if name is None else names.given_name(name)
         self._binding = Binding(source, own_name, named=name is not None, is_class=self._is_class)
         self._set_prefixes(reload_prefixes)
@@ -52,7 +56,10 @@ class Handle:
 
     @classmethod
     def from_name(
-        cls: type[H], name: str, namespace: str | None = None, reload_prefixes: str | Sequence[str] | None = None
+        cls: type[H],
+        name: str,
+        namespace: str | None = None,
+        reload_prefixes: str | Sequence[str] | None = None,
     ) -> H:
         """The handle of a named gang that any program started. Raises ValueError if there is none."""
         handle = cls(None, name, reload_prefixes=reload_prefixes)
@@ -251,7 +258,9 @@ def _method(handle: Cls, name: str, fixed: Mapping[str, Any]) -> Method:
     return Method(handle, name, fixed)
 
 
-def fn(function_obj: Callable[..., Any] | None = None, name: str | None = None, *args: Any, **kwargs: Any) -> Fn:
+def fn(
+    function_obj: Callable[..., Any] | None = None, name: str | None = None, *args: Any, **kwargs: Any
+) -> Fn:
     """A handle for a function. With only a `name`, it is that of a running named gang."""
     return _found(Fn(function_obj, name, *args, **kwargs))
 

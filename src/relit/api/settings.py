@@ -51,5 +51,7 @@ class Endpoint:
         refuse_adoption("Endpoint")
 
 
-def app(name: str | None = None, port: int | None = None, health_check: str | None = None, **compute: Any) -> None:
-    """Does nothing, as in Kubetorch under plain `python`. To run a program remotely, use `fn(main).to(...)`."""
+def app(
+    name: str | None = None, port: int | None = None, health_check: str | None = None, **compute: Any
+) -> None:
+    """Does nothing, as in Kubetorch under plain `python`. To run a program, use `fn(main).to(...)`."""

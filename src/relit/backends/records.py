@@ -30,7 +30,9 @@ class Records:
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError) as error:
-            raise LaunchError(f"The record {path} is damaged ({error}). Delete it to use that name.") from None
+            raise LaunchError(
+                f"The record {path} is damaged ({error}). Delete it to use that name."
+            ) from None
         if version > FORMAT:
             raise VersionMismatchError(f"{path} was written by a later release of relit. Upgrade to use it.")
         return record
@@ -44,7 +46,9 @@ class Records:
                 json.dump({"format": FORMAT, **fields}, file)
             (os.link if new else os.replace)(partial, self._path(gang))
         except FileExistsError:
-            raise LaunchError(f"Another program is starting the gang {gang}. Try again once it is up.") from None
+            raise LaunchError(
+                f"Another program is starting the gang {gang}. Try again once it is up."
+            ) from None
         finally:
             Path(partial).unlink(missing_ok=True)
 

@@ -80,7 +80,7 @@ def take_apart(error: BaseException, dumps: Dumps, depth: int = 0) -> Remains:
             return None
 
     # The built-in base knows the fields that live in C, such as errno and filename.
-    reduced = _builtin_base(type(error)).__reduce__(error)
+    reduced: Any = _builtin_base(type(error)).__reduce__(error)
     state = {**(reduced[2] if len(reduced) > 2 and reduced[2] else {}), **vars(error)}
     for kind in type(error).__mro__:
         state.update({slot: getattr(error, slot) for slot in _slots(kind) if hasattr(error, slot)})
@@ -101,7 +101,7 @@ def put_together(
 ) -> RemoteError:
     """An exception of the classes `ours` and of the original's type, whose `str` is `text`."""
     if remains is None:
-        return _instance(RemoteError, ours, (text,), text)
+        return cast(RemoteError, _instance(RemoteError, ours, (text,), text))
     error = cast(RemoteError, _revive(remains, ours, text, loads))
     error.remote_traceback = remains.traceback
     return error
@@ -130,7 +130,7 @@ def _revive(remains: Remains, ours: tuple[type[RemoteError], ...], text: str, lo
     return error
 
 
-def _instance(kind: type[Exception], ours: tuple[type[RemoteError], ...], args: Any, text: str) -> Any:
+def _instance(kind: Any, ours: Any, args: Any, text: str) -> BaseException:
     joined = _join(kind, ours)
     base = _builtin_base(joined)
     error = base.__new__(joined, *args)

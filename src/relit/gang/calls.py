@@ -112,7 +112,9 @@ def encode_arguments(arguments: object) -> Chunks:
 def _attempt(gang: Gang, name: str, call: Call, fields: Message, body: Chunks) -> list[Any]:
     # A call to some of the workers need not wait for the others to be replaced.
     partial = fields["workers"] not in ("all", "one") and gang.line is not None and not gang.ended
-    line = gang.line if gang.line and (partial or (gang.is_whole and not gang.ended)) else gang.mend(call.wait_s)
+    line = (
+        gang.line if gang.line and (partial or (gang.is_whole and not gang.ended)) else gang.mend(call.wait_s)
+    )
     if gang.is_short and not line.waiting and _may_grow(gang, call) and gang.can_grow():
         line = gang.mend(call.wait_s, since=gang.plan)
     for _ in range(_MENDS):
@@ -133,7 +135,9 @@ def _may_grow(gang: Gang, call: Call) -> bool:
     return not holds_state or (call.restartable and call.attempt > 0)
 
 
-def _exchange(gang: Gang, line: Line, call: Call, message: Message, body: Chunks) -> tuple[Message, memoryview]:
+def _exchange(
+    gang: Gang, line: Line, call: Call, message: Message, body: Chunks
+) -> tuple[Message, memoryview]:
     waiting, logs = Waiting(message, body), gang.logs
     call._running, call.commit = (line, waiting), None
     if call.cancelled:
@@ -147,7 +151,9 @@ def _exchange(gang: Gang, line: Line, call: Call, message: Message, body: Chunks
                 answer = waiting.outcome.get(timeout=0.5)
                 break
             if gang.can_grow():
-                line.send({"type": "stop_at_commit", "attempt": message["attempt"], "fault": _GROWING.to_json()})
+                line.send(
+                    {"type": "stop_at_commit", "attempt": message["attempt"], "fault": _GROWING.to_json()}
+                )
         else:
             answer = waiting.outcome.get()
     except BaseException:
@@ -190,6 +196,6 @@ def _decode(parts: list[memoryview]) -> list[Any]:
         return [payload.loads(part) if part else None for part in parts]
     except Exception as error:
         raise TypeError(
-            f"The call ran, and its result cannot be read here: {type(error).__name__}: {error}. Install what "
-            "it needs on the client too, or return plain values."
+            f"The call ran, and its result cannot be read here: {type(error).__name__}: {error}. Install "
+            "what it needs on the client too, or return plain values."
         ) from error

@@ -16,7 +16,9 @@ from relit.wire.plan import Host
 _tls_context = functools.lru_cache(maxsize=16)(tls.context)
 
 
-async def dial(allocation: Allocation, host: Host, peer: Peer, client: str | None, timeout_s: float) -> Message:
+async def dial(
+    allocation: Allocation, host: Host, peer: Peer, client: str | None, timeout_s: float
+) -> Message:
     """Connect `peer`, and return the agent's greeting. Raises OSError.
 
     Naming a `client` makes the agent the lead. Without one, the connection only looks on.

@@ -37,7 +37,9 @@ def error_of(gang: Gang, outcome: Message, body: memoryview) -> RemoteError:
         gang.avoid(fault)
 
     others = tuple(Fault(**other) for other in outcome["others"])
-    where = "" if fault.rank is None else f"On rank {fault.rank} ({pod_name or 'a lost worker'}, {fault.host})"
+    where = (
+        "" if fault.rank is None else f"On rank {fault.rank} ({pod_name or 'a lost worker'}, {fault.host})"
+    )
     paragraphs = [
         remains.message if remains else fault.message,
         f"{where}:\n{remains.traceback.rstrip()}" if remains else where and f"{where}.",
@@ -74,7 +76,9 @@ def _with_explanation(fault: Fault, told: Fault | None) -> Fault:
 def _classes(kind: Kind, *, died: bool) -> tuple[type[RemoteError], ...]:
     """relit's class for the fault, then those that a Kubetorch program would catch."""
     terminated = kind in (Kind.PREEMPTED, Kind.TIME_LIMIT) or (died and kind == Kind.HOST_OOM)
-    kubetorch = [PodTerminatedError] if terminated else [WorkerMembershipChanged] * (died and kind == Kind.CRASH)
+    kubetorch = (
+        [PodTerminatedError] if terminated else [WorkerMembershipChanged] * (died and kind == Kind.CRASH)
+    )
     return (class_of(kind), *kubetorch)
 
 
@@ -93,4 +97,6 @@ def _stacks(stacks: list[tuple[int, str]]) -> list[str]:
         if stack:
             alike[stack].append(rank)
     rarest_first = sorted(alike.items(), key=lambda each: len(each[1]))[: 4 * _MOST_SHOWN]
-    return [f"Stack of {format_ranks(ranks)}, innermost call first:\n{stack}" for stack, ranks in rarest_first]
+    return [
+        f"Stack of {format_ranks(ranks)}, innermost call first:\n{stack}" for stack, ranks in rarest_first
+    ]

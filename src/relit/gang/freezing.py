@@ -77,7 +77,9 @@ def freeze(name: str, source: Source, init_args: Mapping[str, Any] | None, *, in
         return digest
 
     pickled = None if module else keep(*_pickle(f"{name} cannot be sent to the workers", target))
-    arguments = keep(*_pickle("init_args cannot be sent to the workers", dict(init_args))) if init_args else None
+    arguments = (
+        keep(*_pickle("init_args cannot be sent to the workers", dict(init_args))) if init_args else None
+    )
     sends_code = source.sync_dir is not False and source.remote_dir is None
     own_files = [each for each in (file, script and script.file) if each and project.is_users(each)]
     imported = {**project.imported_files(), **({script.file: "__main__"} if script else {})}
@@ -89,8 +91,16 @@ def freeze(name: str, source: Source, init_args: Mapping[str, Any] | None, *, in
         manifests[root] = keep(manifest.encode())
 
     entries = [os.path.realpath(entry or ".") for entry in sys.path if isinstance(entry, str)]
-    entries += [_import_base(each, imported[each]) for each in own_files if each in imported and not (module and module.path)]
-    own = [entry for entry in dict.fromkeys([*entries, *roots]) if any(project.is_inside(entry, r) for r in roots)]
+    entries += [
+        _import_base(each, imported[each])
+        for each in own_files
+        if each in imported and not (module and module.path)
+    ]
+    own = [
+        entry
+        for entry in dict.fromkeys([*entries, *roots])
+        if any(project.is_inside(entry, r) for r in roots)
+    ]
     own = [entry for entry in own if project.is_users(os.path.join(entry, ""))]
     seen = [entry for entry in dict.fromkeys([*entries, *own]) if not project.is_installed(entry)]
     given = [source.remote_dir] if source.remote_dir else []
@@ -126,8 +136,9 @@ def _locate(source: Source, script: Script | None) -> tuple[ModuleRef | None, st
         return None, file
     if script.unguarded_line is not None:
         raise RuntimeError(
-            f"Workers import {script.file} to find {target.__qualname__}, and its line {script.unguarded_line} "
-            'would then start workers again. Put the code that calls .to() under `if __name__ == "__main__":`.'
+            f"Workers import {script.file} to find {target.__qualname__}, and its line "
+            f"{script.unguarded_line} would then start workers again. Put the code that calls .to() under "
+            '`if __name__ == "__main__":`.'
         )
     elsewhere = source.remote_dir is not None or source.sync_dir is False
     return (ModuleRef(script.module.name, None, True) if elsewhere else script.module), file
@@ -161,7 +172,9 @@ def _roots(source: Source, own_files: list[str], imported: dict[str, str]) -> di
     for folder, base in starts or [(os.path.realpath("."),) * 2]:
         if root_of(folder) is None and folder != "/":
             marked = project.marked_root(folder)
-            roots[marked or base] = list(project.project_files(marked) if marked else project.loose_files(base))
+            roots[marked or base] = list(
+                project.project_files(marked) if marked else project.loose_files(base)
+            )
     # A module that has been imported is needed, even if git ignores it or it lies in another project.
     for file, name in imported.items():
         root = root_of(file) or _import_base(file, name)

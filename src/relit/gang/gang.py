@@ -119,7 +119,7 @@ class Gang:
         return [worker for host in hosts if host.id not in self.lost for worker in host.workers]
 
     def deploy(self, spec: Spec, code: Frozen) -> None:
-        """Bring the gang to a spec, with a callable's code on every host. If that fails, it stays as it was."""
+        """Bring the gang to a spec, with a callable's code on every host. On failure it stays as it was."""
         with self._changing:
             before, earlier_content = self.plan, dict(self._content)
             catalog = before.catalog.with_callable(code.name, code.entry, code.manifests)
@@ -128,7 +128,9 @@ class Gang:
             inherited = dict(self.allocation.environment())
             self._plan = dataclasses.replace(before, catalog=catalog, inherited=inherited, **here)  # type: ignore[arg-type]
             try:
-                self._reshape(None, resize=not before.hosts or spec.layout.workers != before.spec.layout.workers)
+                self._reshape(
+                    None, resize=not before.hosts or spec.layout.workers != before.spec.layout.workers
+                )
             except BaseException:
                 self._plan = dataclasses.replace(before, epoch=self._epoch, hosts=self._plan.hosts)
                 self._content, self.spec = earlier_content, before.spec
@@ -233,7 +235,9 @@ class Gang:
                     failed_starts += not routine
                     if failed_starts > _FAILED_STARTS:
                         reason = faults[0].message if faults else error
-                        raise ServiceHealthError(f"The workers started and cannot be used. {reason}") from None
+                        raise ServiceHealthError(
+                            f"The workers started and cannot be used. {reason}"
+                        ) from None
         finally:
             self._let_go_of_held()
 
@@ -277,7 +281,10 @@ class Gang:
     def _adopt(self, hosts: list[Host]) -> None:
         self._let_go_of_held()
         survivors = [host for host in hosts if host in self._plan.hosts]
-        self._epoch = max(self._epoch, self._plan.epoch, self.line.plan.epoch if self.line and self.line.plan else 0) + 1
+        self._epoch = (
+            max(self._epoch, self._plan.epoch, self.line.plan.epoch if self.line and self.line.plan else 0)
+            + 1
+        )
         plan = dataclasses.replace(self._plan, epoch=self._epoch, spec=self.spec, hosts=hosts)
         self._plan, self._adopted = plan, False
         self.logs.screen.plan = plan
@@ -316,7 +323,9 @@ class Gang:
     def _send_content(self, line: Line) -> None:
         content = {digest: data for each in self._content.values() for digest, data in each.items()}
         ask, timeout_s = {"type": "service", "service": "content"}, self.spec.launch_deadline_s
-        missing = line.request({**ask, "op": "missing", "digests": list(content)}, (), timeout_s)[0]["digests"]
+        missing = line.request({**ask, "op": "missing", "digests": list(content)}, (), timeout_s)[0][
+            "digests"
+        ]
         sizes = {digest: len(content[digest]) for digest in missing}
         if sum(sizes.values()) > 64 << 20:
             notice(f"Sending {sum(sizes.values()) >> 20} MiB of code and arguments to the gang.")
@@ -337,5 +346,3 @@ def _find_lead(allocation: Allocation) -> tuple[Host, Plan, bool] | None:
             if not greeting["follows"]:
                 heir = heir or found
     return heir
-
-

@@ -187,7 +187,9 @@ class Line:
         try:
             fault = await self._reach_again()
         except Exception as error:
-            fault = Fault(Kind.CRASH, message=f"The connection to the worker could not be made again: {error}")
+            fault = Fault(
+                Kind.CRASH, message=f"The connection to the worker could not be made again: {error}"
+            )
         finally:
             self._reconnecting = None
         if fault:

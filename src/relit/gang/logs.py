@@ -87,7 +87,9 @@ class Logs:
                 waiter.set()
 
     def _is_urgent(self) -> bool:
-        return self._on_room is not None or any(isinstance(each, threading.Event) for each in self._backlog[-1:])
+        return self._on_room is not None or any(
+            isinstance(each, threading.Event) for each in self._backlog[-1:]
+        )
 
 
 def _write(text: str) -> None:

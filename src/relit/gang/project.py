@@ -68,7 +68,11 @@ def imported_files() -> dict[str, str]:
     """The name of each of the user's own modules that this program has imported, by its file."""
     found = {}
     for name, module in list(sys.modules.items()):
-        file = object.__getattribute__(module, "__dict__").get("__file__") if hasattr(module, "__dict__") else None
+        file = (
+            object.__getattribute__(module, "__dict__").get("__file__")
+            if hasattr(module, "__dict__")
+            else None
+        )
         if isinstance(file, str) and file.endswith(".py") and is_users(file) and os.path.isfile(file):
             found[real_path(file)] = name
     return found
@@ -170,7 +174,9 @@ def _walk(root: str, folder: str, rules: Collection[tuple[str, Any]], read_ignor
         return
     for entry in entries:
         path, is_folder = os.path.join(folder, entry.name), entry.is_dir(follow_symlinks=False)
-        verdicts = [each.check_file(path[len(base) :].lstrip("/") + "/" * is_folder).include for base, each in rules]
+        verdicts = [
+            each.check_file(path[len(base) :].lstrip("/") + "/" * is_folder).include for base, each in rules
+        ]
         if next((verdict for verdict in reversed(verdicts) if verdict is not None), False):
             continue
         if not is_folder:
@@ -186,7 +192,9 @@ def _ignore_file(folder: str, name: str) -> Any:
     except OSError:
         return None
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return _patterns(data.decode(encoding, errors="surrogateescape" if encoding != "utf-16" else "replace").splitlines())
+    return _patterns(
+        data.decode(encoding, errors="surrogateescape" if encoding != "utf-16" else "replace").splitlines()
+    )
 
 
 def _patterns(lines: Iterable[str]) -> Any:
@@ -205,11 +213,19 @@ def _patterns(lines: Iterable[str]) -> Any:
 
 def _from_rsync(filters: str) -> list[str]:
     """rsync obeys the first rule that matches, and git the last."""
-    words = iter([part for word in shlex.split(filters) for part in (word.split("=", 1) if word[:2] == "--" else [word])])
+    words = iter(
+        [
+            part
+            for word in shlex.split(filters)
+            for part in (word.split("=", 1) if word[:2] == "--" else [word])
+        ]
+    )
     rules = []
     for option in words:
         pattern = next(words, None)
         if option not in ("--exclude", "--include") or pattern is None:
-            raise ValueError(f"KT_RSYNC_FILTERS has {option!r}. Only --exclude=PATTERN and --include=PATTERN work.")
+            raise ValueError(
+                f"KT_RSYNC_FILTERS has {option!r}. Only --exclude=PATTERN and --include=PATTERN work."
+            )
         rules.append(pattern if option == "--exclude" else f"!{pattern}")
     return rules[::-1]

@@ -54,7 +54,11 @@ class Screen:
         now, in_place = time.monotonic(), _can_redraw()
         lines: list[tuple[int, str, str]] = []
         for message, data in pieces:
-            key = (-1 if message["rank"] is None else message["rank"], message.get("host", ""), message["stream"])
+            key = (
+                -1 if message["rank"] is None else message["rank"],
+                message.get("host", ""),
+                message["stream"],
+            )
             lines += [(*key[:2], line) for line in self._feed(key, data, now)]
         bar = ""
         for key in sorted(self._unfinished):

@@ -61,7 +61,9 @@ class Recovery:
         signature = None if binding.is_class else binding.signature(None)
         for name in itertools.chain.from_iterable(self.variants):
             if signature and not accepts(signature, name):
-                raise TypeError(unknown(f"argument of {binding.name} in variants:", name, signature.parameters))
+                raise TypeError(
+                    unknown(f"argument of {binding.name} in variants:", name, signature.parameters)
+                )
 
     def run(self, binding: Binding, call: Call, attempts: list[Attempt]) -> Any:
         return _Run(self, binding, call, attempts).finish()
@@ -111,7 +113,9 @@ class _Run:
         try:
             binding.build(call)
         except RemoteError as error:
-            self._attempts.append(Attempt(error.fault, call.kwargs, binding.compute, time.monotonic() - began_at))
+            self._attempts.append(
+                Attempt(error.fault, call.kwargs, binding.compute, time.monotonic() - began_at)
+            )
             raise
         return self._attempt()
 
@@ -127,7 +131,10 @@ class _Run:
     def _prepare_again(self, error: RemoteError) -> str | None:
         """Get ready for another attempt, or say why there is to be none."""
         policy, call = self._policy, self._call
-        named = any(error.fault.kind == each if isinstance(each, str) else isinstance(error, each) for each in policy.retry_on)
+        named = any(
+            error.fault.kind == each if isinstance(each, str) else isinstance(error, each)
+            for each in policy.retry_on
+        )
         if not (named or isinstance(error, WorkerLost | Hung | OutOfMemory)):
             return "this error is not named in retry_on"
         if call.cancelled:
@@ -138,12 +145,18 @@ class _Run:
         if isinstance(error, Preempted):
             return self._after_preemption(error)
         refusal = self._after_out_of_memory(error) if isinstance(error, OutOfMemory) else "no restart is left"
-        if refusal is None or not (named or isinstance(error, WorkerLost | Hung)) or self._spent >= policy.restarts:
+        if (
+            refusal is None
+            or not (named or isinstance(error, WorkerLost | Hung))
+            or self._spent >= policy.restarts
+        ):
             return refusal
         self._spent += 1
         _tell(error, f"Running the call again (restart {self._spent} of {policy.restarts}).")
         # Most faults pass by themselves, so the first restart is at once.
-        self._pause(min(_LONGEST_BACK_OFF_S, _FIRST_BACK_OFF_S * 2 ** min(self._spent - 2, 16)) * (self._spent > 1))
+        self._pause(
+            min(_LONGEST_BACK_OFF_S, _FIRST_BACK_OFF_S * 2 ** min(self._spent - 2, 16)) * (self._spent > 1)
+        )
         return None
 
     def _after_preemption(self, error: RemoteError) -> str | None:
@@ -163,12 +176,17 @@ class _Run:
         if self._variants and not held_back:
             variant = self._variants.pop(0)
             call.args, call.kwargs = overlay(self._signature, *self._original, variant)
-            _tell(error, f"Trying again with {', '.join(f'{name}={value!r}' for name, value in variant.items())}.")
+            _tell(
+                error,
+                f"Trying again with {', '.join(f'{name}={value!r}' for name, value in variant.items())}.",
+            )
             return None
         failure = ""
         for compute in self._larger(error.fault):
             if not self._can_rebuild():
-                return "other compute would lose the class's instances, and no TrainState has a commit of them"
+                return (
+                    "other compute would lose the class's instances, and no TrainState has a commit of them"
+                )
             _tell(error, f"Moving to {compute!r}.")
             call.attempt += 1
             try:
@@ -181,7 +199,10 @@ class _Run:
             (call.args, call.kwargs), self._variants = self._original, []
             return None
         if held_back:
-            return failure or "a variant would change a run that has commits. Allow that with resume_variants=True"
+            return (
+                failure
+                or "a variant would change a run that has commits. Allow that with resume_variants=True"
+            )
         return failure or "no variant or larger compute is left to try"
 
     def _larger(self, fault: Fault) -> Iterator[Compute]:

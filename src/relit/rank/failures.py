@@ -32,7 +32,7 @@ def report_of(error: BaseException, *, provoked: bool) -> tuple[Message, Chunks]
         return {"type": "raised", "fault": None}, ()
     limit = memory.limit_bytes()
     if fault.kind == Kind.HOST_OOM and limit is not None:
-        advice = f"memory_limit allows this rank {format_bytes(limit)}. Use a smaller batch, or raise memory_limit."
+        advice = f"memory_limit allows this rank {format_bytes(limit)}. Use a smaller batch, or raise that."
         fault = dataclasses.replace(fault, capacity_bytes=limit, advice=advice)
     _hide_own_frames(own)
     remains = remote.take_apart(own, lambda value: b"".join(payload.dumps(value, _MAX_PIECE_BYTES)))

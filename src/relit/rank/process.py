@@ -59,7 +59,7 @@ class RankProcess:
         self._interrupts = Interrupts()
         self._link = host.link = host.Link(control, self._interrupts)
         self._generation: int | None = None
-        self._progress = 0
+        self._progress = self._restart_count = 0
         assignment = main.receive()[0]
         self._take_place(assignment)
         limit_bytes = assignment["memory_limit_bytes"]

@@ -43,8 +43,8 @@ class Stacks(importlib.abc.MetaPathFinder):
         def execute_and_activate(module: types.ModuleType) -> None:
             with memory.uncounted():
                 execute(module)
-                if module.__name__ == fullname and self._awaited.pop(fullname, None):
-                    self._activate(stack)
+                if module.__name__ == fullname and fullname in self._awaited:
+                    self._activate(self._awaited.pop(fullname))
 
         spec.loader.exec_module = execute_and_activate  # type: ignore[method-assign]
         return spec

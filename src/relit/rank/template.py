@@ -73,12 +73,12 @@ def _serve(events: Channel, requests: socket.socket, forks: bool) -> list[int]:
     signal.set_wakeup_fd(waker)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     while True:
-        readable = select.select([requests, wake], [], [])[0]
+        readable = select.select([requests.fileno(), wake], [], [])[0]
         if wake in readable:
             os.read(wake, 4096)
             for pid, code in processes.reap():
                 events.send({"type": "exited", "pid": pid, "code": code})
-        if requests not in readable:
+        if requests.fileno() not in readable:
             continue
         data, descriptors, _, _ = socket.recv_fds(requests, 1, DESCRIPTORS)
         if not data:

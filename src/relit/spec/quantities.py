@@ -34,7 +34,7 @@ def parse_bytes(name: str, value: object) -> int:
     prefix = re.fullmatch(r"([kmgtp]?)(i?)b?", unit.lower())
     if prefix is None or (prefix[2] and not prefix[1]):
         raise ValueError(f"{name}={value!r} has the unknown unit {unit!r}. Write it like {examples}.")
-    size = number * (1024 if prefix[2] else 1000) ** _POWERS.get(prefix[1], 0)
+    size: Decimal = number * (1024 if prefix[2] else 1000) ** _POWERS.get(prefix[1], 0)
     if size == 0:
         raise ValueError(f"{name} must be more than zero. Write it like {examples}.")
     if not unit and size < 1024:

@@ -125,7 +125,7 @@ def _reduce_tensor(torch: Any, tensor: Any) -> Any:
     data = None
     if dense.numel():
         memory = (ctypes.c_ubyte * (dense.numel() * dense.element_size())).from_address(dense.data_ptr())
-        memory.owner = dense  # type: ignore[attr-defined]
+        memory.owner = dense
         data = pickle.PickleBuffer(memory)
     dtype = str(dense.dtype).removeprefix("torch.")
     return (

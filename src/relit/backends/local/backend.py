@@ -41,7 +41,9 @@ class Local:
                 f"{', or cap the device with gpu_memory=' if spec.resources.gpus else ''}."
             )
         if spec.image_id:
-            notice_once(f"image_id={spec.image_id!r} is not used here: local workers run this program's Python.")
+            notice_once(
+                f"image_id={spec.image_id!r} is not used here: local workers run this program's Python."
+            )
         if unused := sorted(spec.cluster):
             notice_once(f"The local back end does not use {', '.join(unused)}.")
         return LocalAllocation(gang, self.hosts, lasting=spec.inactivity_ttl_s is not None)
@@ -70,7 +72,9 @@ class LocalAllocation:
     key: str | None = None
     poll_interval_s = 0.05
 
-    def __init__(self, gang: str, most_hosts: int, *, lasting: bool, record: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, gang: str, most_hosts: int, *, lasting: bool, record: dict[str, Any] | None = None
+    ) -> None:
         self._gang, self._most_hosts, self._lasting = gang, most_hosts, lasting
         self._records, self._recorded = _records(), record is not None
         self._claims = [GpuClaims() for _ in range(most_hosts)]
@@ -100,7 +104,9 @@ class LocalAllocation:
                 agent = None
             gpus = claims.claim(spec, len(names)) if spec.resources.gpus else []
             agent = self.agents[position] = agent or ChildAgent(claims.locks.values(), lasting=self._lasting)
-            self._hosts[position] = Host(agent.id, socket.gethostname(), "127.0.0.1", agent.socket_path, names, gpus)
+            self._hosts[position] = Host(
+                agent.id, socket.gethostname(), "127.0.0.1", agent.socket_path, names, gpus
+            )
             self._write_record()
 
     def poll(self) -> Progress:
@@ -119,7 +125,9 @@ class LocalAllocation:
         agent = next((agent for agent in self.agents.values() if agent.id == host.id), None)
         if agent and not agent.wait(min(wait_s, 0.2)):
             return None
-        return Fault(Kind.CRASH, message=f"The worker's agent {agent.how_it_ended() if agent else 'has gone.'}")
+        return Fault(
+            Kind.CRASH, message=f"The worker's agent {agent.how_it_ended() if agent else 'has gone.'}"
+        )
 
     def discard(self, host: Host) -> None:
         for position, agent in list(self.agents.items()):
@@ -146,7 +154,11 @@ class LocalAllocation:
     def _write_record(self) -> None:
         if self._lasting:
             places = [
-                {"position": at, "agent": dataclasses.asdict(agent), "host": dataclasses.asdict(self._hosts[at])}
+                {
+                    "position": at,
+                    "agent": dataclasses.asdict(agent),
+                    "host": dataclasses.asdict(self._hosts[at]),
+                }
                 for at, agent in self.agents.items()
             ]
             fields = {"most_hosts": self._most_hosts, "places": places}

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
-import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from relit.frameworks.base import RankServices
 from relit.frameworks.pytorch import private
@@ -54,12 +54,12 @@ class Rendezvous:
             # TCPStore would listen on every interface if it made its own socket.
             listener = socket.create_server((address, 0), family=family, backlog=4096)
             port = listener.getsockname()[1]
-            store = dist.TCPStore(
+            store = TCPStore(
                 address, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
             )
             self._rank.meet(WORLD, size, timeout.total_seconds(), [address, port])
         else:
             address, port = self._rank.meet(WORLD, size, timeout.total_seconds())
-            store = dist.TCPStore(address, port, size, False, timeout, wait_for_workers=False)
+            store = TCPStore(address, port, size, False, timeout, wait_for_workers=False)
         self._store, self.met = store, True
         return store

@@ -1,0 +1,35 @@
+import importlib
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import support
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", default="local", help="where tests/contract runs: tests/NAME/site.py")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not support.gpu_count():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_state(tmp_path_factory):
+    """Keep the records and logs of test gangs, and the user's own settings, apart."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        for name in [name for name in os.environ if name.startswith("KT_") or name == "RELIT_BACKEND"]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def site(request, own_state):
+    """The back end under test, with the means to cause its real faults."""
+    return importlib.import_module(f"tests.{request.config.getoption('backend')}.site").Site()
