@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from relit.api.remote import Fn as Fn
     from relit.api.remote import cls as cls
     from relit.api.remote import fn as fn
+    from relit.api.volume import Volume as Volume
+    from relit.backends.kubernetes import Kubernetes as Kubernetes
     from relit.backends.local import Local as Local
     from relit.faults.diagnose import diagnose as diagnose
     from relit.faults.errors import Hung as Hung
@@ -41,6 +43,8 @@ _NAMES = {
     "api.image": "Image",
     "api.remote": "Cls Fn cls fn",
     "api.settings": "DebugConfig Endpoint LoggingConfig MetricsConfig app deep_breakpoint",
+    "api.volume": "Volume",
+    "backends.kubernetes": "Kubernetes",
     "backends.local": "Local",
     "faults.diagnose": "diagnose",
     "faults.errors": "Hung LaunchError OutOfMemory Preempted RemoteError StateLost WorkerLost",

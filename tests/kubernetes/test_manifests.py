@@ -6,7 +6,7 @@ import re
 import pytest
 
 from relit.backends.kubernetes import Kubernetes
-from relit.backends.kubernetes.manifests import Manifests, label_for
+from relit.backends.kubernetes.manifests import Manifests, label_for, new_name
 from relit.faults.errors import LaunchError
 from relit.spec.spec import Layout, Resources, Spec
 
@@ -101,9 +101,8 @@ def test_any_name_gives_a_distinct_valid_label():
     names = ["train", "Train", "train_", "trаin", "-", "a" * 200, "a" * 201, "x,y=z", "7"]  # noqa: RUF001
     labels = [label_for(name) for name in names]
     assert len(set(labels)) == len(names) and labels[0] == "train"
-    for label in labels:
-        assert re.fullmatch(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?", label)
-        assert len(f"{label}-99999-abcdef") <= 63
+    for word in (*labels, *(new_name(name, 99999) for name in names)):
+        assert re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", word)
 
 
 def test_a_computes_volume_hides_the_default_one_at_its_path():

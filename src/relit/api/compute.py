@@ -18,6 +18,7 @@ from relit.api.image import Image, as_variables
 from relit.api.settings import LoggingConfig, refuse_adoption
 from relit.backends import registry
 from relit.backends.base import Backend
+from relit.spec.notices import notice_once
 from relit.spec.quantities import Amount, parse_bytes, parse_count, parse_cpus, parse_gpus, parse_seconds
 from relit.spec.spec import Layout, Resources, Runtime, Spec
 from relit.spec.spelling import unknown
@@ -177,6 +178,26 @@ class Compute:
     def pod_names(self) -> list[str]:
         """The names of the workers that are running now."""
         return self._gang.running_workers() if self._gang else []
+
+    def pods(self) -> list[dict[str, Any]]:
+        """The running workers as Kubernetes describes them. On other back ends each has only its name."""
+        gang, names = self._gang, self.pod_names()
+        if gang and names and (read := getattr(gang.allocation, "pods", None)):
+            return [pod for pod in read() if pod["metadata"]["name"] in names]
+        return [{"metadata": {"name": name}} for name in names]
+
+    def manifests(self, name: str = "gang") -> list[dict[str, Any]]:
+        """The Kubernetes objects that a launch would create. The cluster is not asked anything."""
+        backend = registry.choose(self.backend)
+        if render := getattr(backend, "manifests", None):
+            return list(render(name, self.spec()))
+        notice_once(f"The {backend.name} back end has no manifests.")
+        return []
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """A copy of the first worker's Job. To change it, use `service_template`."""
+        return next(iter(self.manifests()), {})
 
     def is_up(self) -> bool:
         return self._gang is not None and len(self.pod_names()) == self._gang.spec.layout.workers

@@ -37,11 +37,15 @@ def choose(given: str | Backend | None) -> Backend:
 
 
 def project_settings() -> dict[str, Any]:
-    """`[tool.relit]` from the nearest pyproject.toml above the working directory."""
+    """`[tool.relit]` from the file that RELIT_CONFIG names, else from the nearest pyproject.toml."""
     here = Path.cwd()
     file = next(
         (path for folder in (here, *here.parents) if (path := folder / "pyproject.toml").is_file()), None
     )
+    if named := os.environ.get("RELIT_CONFIG"):
+        file = Path(named).expanduser()
+        if not file.is_file():
+            raise ValueError(f"RELIT_CONFIG names {file}, which is not a file.")
     data = file.read_bytes() if file else b""
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
     if "relit" not in text:

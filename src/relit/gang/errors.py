@@ -17,7 +17,7 @@ from relit.wire.frames import Message
 from relit.wire.plan import Plan
 
 #: For the scheduler to learn why a host has gone.
-_EXPLAIN_S = 1.5
+_EXPLAIN_S = 5.0
 _MOST_SHOWN = 8
 
 

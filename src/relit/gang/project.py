@@ -68,11 +68,11 @@ def imported_files() -> dict[str, str]:
     """The name of each of the user's own modules that this program has imported, by its file."""
     found = {}
     for name, module in list(sys.modules.items()):
-        file = (
-            object.__getattribute__(module, "__dict__").get("__file__")
-            if hasattr(module, "__dict__")
-            else None
-        )
+        try:
+            # An ordinary look-up would load a lazy module.
+            file = object.__getattribute__(module, "__dict__").get("__file__")
+        except AttributeError:
+            continue
         if isinstance(file, str) and file.endswith(".py") and is_users(file) and os.path.isfile(file):
             found[real_path(file)] = name
     return found

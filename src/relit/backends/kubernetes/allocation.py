@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import secrets
 import socket
 import threading
 import time
@@ -20,7 +19,7 @@ from typing import Any
 from relit.backends.base import Progress
 from relit.backends.kubernetes import status, tunnel
 from relit.backends.kubernetes.client import Client, Object, Unreachable
-from relit.backends.kubernetes.manifests import PORT, POSITION, Manifests, label_for
+from relit.backends.kubernetes.manifests import PORT, POSITION, Manifests, new_name
 from relit.backends.kubernetes.objects import Objects, check_rights, in_parallel
 from relit.backends.kubernetes.status import Stage, Start
 from relit.faults.errors import LaunchError
@@ -36,10 +35,6 @@ _UNHEARD_S = 15.0
 _SHUN_S = 120.0
 #: Events are costly to list, so each second only a few of the slow workers get theirs.
 _EVENT_READERS = 4
-
-
-def new_name(stem: str) -> str:
-    return f"{stem}-{secrets.token_hex(3)}"
 
 
 @dataclass
@@ -196,7 +191,7 @@ class KubernetesAllocation:
         return [pods[worker.job] for _, worker in sorted(self._workers.copy().items()) if worker.job in pods]
 
     def _want(self, position: int) -> None:
-        self._workers[position] = _Worker(new_name(f"{label_for(self._gang)}-{position}"))
+        self._workers[position] = _Worker(new_name(self._gang, position))
 
     def _retire(self, position: int) -> None:
         job = self._workers.pop(position).job

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 
 from relit.backends import bundle
 from relit.backends.kubernetes import manifests, status
-from relit.backends.kubernetes.allocation import KubernetesAllocation, new_name
+from relit.backends.kubernetes.allocation import KubernetesAllocation
 from relit.backends.kubernetes.client import Client, Object, Unreachable
-from relit.backends.kubernetes.manifests import Manifests, label_for
+from relit.backends.kubernetes.manifests import Manifests, label_for, new_name
 from relit.backends.kubernetes.volumes import Mount
 from relit.faults.errors import LaunchError
 from relit.faults.kubetorch import VersionMismatchError
@@ -69,7 +69,7 @@ class Kubernetes:
     def open(self, gang: str, spec: Spec) -> KubernetesAllocation:
         files = {"key": tls.make_key().encode(), "bundle": bundle.archive()}
         with self.connected(spec.cluster) as client:
-            launch = new_name(label_for(gang))
+            launch = new_name(gang)
             allocation = KubernetesAllocation(gang, launch, files, client, self._settings(spec.cluster))
             allocation.prepare(spec)
         return allocation
@@ -100,7 +100,7 @@ class Kubernetes:
 
     def manifests(self, gang: str, spec: Spec) -> list[Object]:
         """What a launch would create, without the Secret's contents. The cluster is not asked anything."""
-        settings, stem = self._settings(spec.cluster), label_for(gang)
+        settings, stem = self._settings(spec.cluster), label_for(gang)[:44].rstrip("-")
         made = Manifests(gang, stem, spec, settings)
         made.check()
         objects = [

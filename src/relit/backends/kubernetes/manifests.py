@@ -7,6 +7,7 @@ import copy
 import hashlib
 import math
 import re
+import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -43,11 +44,14 @@ _FIRST_CONTACT_S = 60
 
 
 def label_for(gang: str) -> str:
-    """The name itself, where Kubernetes allows it as the start of a Job's name."""
-    safe = re.sub(r"[^a-z0-9]+", "-", gang.lower())[:42].strip("-")
-    if safe == gang:
-        return safe
-    return f"{safe[:35].rstrip('-') or 'gang'}-{hashlib.sha256(gang.encode()).hexdigest()[:6]}"
+    """The name itself, where Kubernetes allows it as a label's value."""
+    safe = re.sub(r"[^a-z0-9-]+", "-", gang.lower())[:63].strip("-")
+    return safe if safe == gang else f"{safe[:56] or 'gang'}-{hashlib.sha256(gang.encode()).hexdigest()[:6]}"
+
+
+def new_name(gang: str, *position: int) -> str:
+    """For a launch or a Job. It is short enough to stay whole in its pod's name."""
+    return "-".join([label_for(gang)[:44].rstrip("-"), *map(str, position), secrets.token_hex(3)])
 
 
 @dataclass(frozen=True)
