@@ -32,6 +32,9 @@ if TYPE_CHECKING:
     from relit.faults.errors import StateLost as StateLost
     from relit.faults.errors import WorkerLost as WorkerLost
     from relit.faults.fault import Fault as Fault
+    from relit.frameworks.base import Framework as Framework
+    from relit.frameworks.base import Stack as Stack
+    from relit.frameworks.registry import register_framework as register_framework
     from relit.policies.recovery import Recovery as Recovery
     from relit.rank.context import context as context
 
@@ -55,6 +58,8 @@ _NAMES = {
         ResourceNotAvailableError RsyncError SecretNotFound ServiceHealthError ServiceTimeoutError
         StartupError VersionMismatchError WorkerMembershipChanged
     """,
+    "frameworks.base": "Framework Stack",
+    "frameworks.registry": "register_framework",
     "gang.gang": "GangEnded",
     "policies.recovery": "Recovery",
     "rank.context": "context",

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Mapping
 
-from relit.frameworks.registry import framework_named
+from relit.frameworks.registry import framework_of
 from relit.rank import memory
 from relit.system import processes
 from relit.wire.plan import Host, Plan
@@ -39,7 +39,7 @@ def base_environment(plan: Plan, host: Host) -> dict[str, str]:
         interface = "lo" if sys.platform == "linux" else "lo0"
         defaults.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
     own = {processes.AGENT_MARK: os.environ[processes.AGENT_MARK]}
-    framework = framework_named(spec.layout.framework).template_environment(spec)
+    framework = framework_of(spec.layout).template_environment(spec)
     return {**defaults, **os.environ, **plan.inherited, **framework, **own}
 
 

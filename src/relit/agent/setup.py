@@ -11,7 +11,7 @@ from relit.agent.children import Children
 from relit.agent.content import Content
 from relit.agent.environment import base_environment, expand
 from relit.agent.template import Blueprint, Templates
-from relit.frameworks.registry import framework_named
+from relit.frameworks.registry import framework_of
 from relit.spec.placement import assign_gpus
 from relit.system import gpus
 from relit.wire.plan import Host, Plan
@@ -43,12 +43,13 @@ class Setup:
         environment.update(spec.runtime.env_vars)
         self.environment = environment
 
-        framework = framework_named(spec.layout.framework)
+        framework = framework_of(spec.layout)
         preload = framework.preload if spec.runtime.preload is None else tuple(spec.runtime.preload)
         key = (
             spec.runtime,
             preload,
             spec.layout.options,
+            framework.template_environment(spec),
             plan.import_time_variables(),
             environment["OMP_NUM_THREADS"],
         )

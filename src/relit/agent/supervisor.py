@@ -70,7 +70,8 @@ class Supervisor:
                 self.abandon_calls()
             new_template = await self.setup.prepare(plan, host)
             layout = plan.spec.layout
-            key = (plan.spec.resources, layout.framework, layout.num_proc, layout.max_threads_per_proc)
+            framework = (layout.framework, layout.packed)
+            key = (plan.spec.resources, framework, layout.num_proc, layout.max_threads_per_proc)
             ranks = plan.ranks_by_host()[host.id]
             await self._renumber(ranks, keep=not new_template and key == self._process_key)
             self._process_key = key

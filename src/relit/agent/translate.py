@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 from relit.control import model
 from relit.control.controller import Controller
@@ -35,12 +36,15 @@ def feed(controller: Controller, message: Message, body: memoryview, locate: Loc
     if kind == "returned":
         controller.returned(rank, message["attempt"], body)
     elif kind == "raised":
-        report = message["fault"] and Report(locate(Fault(**message["fault"]), rank), body)
+        origin: Any = message.get("blamed", rank)
+        report = message["fault"] and Report(locate(Fault(**message["fault"]), origin), body)
         controller.raised(rank, message["attempt"], report, message.get("stack"))
     elif kind == "settled":
         controller.settled(rank, message["attempt"], usable=message["usable"])
     elif kind == "meet":
-        controller.meet(rank, message["attempt"], message["key"], message["size"], message["value"])
+        controller.meet(
+            rank, message["attempt"], message["key"], message["size"], message["value"], message["bind"]
+        )
     elif kind == "ready":
         controller.ready(rank)
     elif kind == "died":

@@ -22,7 +22,7 @@ from relit.backends import registry
 from relit.backends.base import Backend
 from relit.faults.errors import RemoteError
 from relit.faults.fault import Fault
-from relit.frameworks.registry import framework_named
+from relit.frameworks.registry import framework_of
 from relit.gang import calls
 from relit.gang.calls import Call
 from relit.gang.freezing import Frozen, Source, check_sendable, freeze
@@ -167,8 +167,8 @@ class Binding:
         call.restart_procs = False
         if spec.layout.framework is None:
             call.workers = "one"
-        elif call.hang_timeout_s is None and spec.layout.options:
-            call.hang_timeout_s = framework_named(spec.layout.framework).hang_timeout_s(spec)
+        elif call.hang_timeout_s is None:
+            call.hang_timeout_s = framework_of(spec.layout).hang_timeout_s(spec)
         try:
             results = calls.run(gang, self.name, call)
         except RemoteError as error:
@@ -180,7 +180,8 @@ class Binding:
         return self.shape(results)
 
     def shape(self, results: list[Any]) -> Any:
-        return results[0] if self.running_gang().spec.layout.framework is None else results
+        layout = self.running_gang().spec.layout
+        return results[0] if layout.framework is None or framework_of(layout).head_only else results
 
     def build(self, call: Call, restart: str | None = None) -> None:
         """Load the callable on all ranks together. A class gets new instances."""

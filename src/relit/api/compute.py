@@ -18,6 +18,7 @@ from relit.api.image import Image, as_variables
 from relit.api.settings import LoggingConfig, refuse_adoption
 from relit.backends import registry
 from relit.backends.base import Backend
+from relit.frameworks.registry import with_framework_packed
 from relit.spec.notices import notice_once
 from relit.spec.quantities import Amount, parse_bytes, parse_count, parse_cpus, parse_gpus, parse_seconds
 from relit.spec.spec import Layout, Resources, Runtime, Spec
@@ -161,7 +162,7 @@ class Compute:
         timeout = (
             self.launch_timeout if self.launch_timeout is not None else os.environ.get("KT_LAUNCH_TIMEOUT")
         )
-        return Spec(
+        spec = Spec(
             resources=resources,
             layout=self._layout(resources),
             runtime=self._runtime(image),
@@ -174,6 +175,7 @@ class Compute:
             ),
             inactivity_ttl_s=_read(parse_seconds, "inactivity_ttl", self.inactivity_ttl),
         )
+        return with_framework_packed(spec)
 
     def pod_names(self) -> list[str]:
         """The names of the workers that are running now."""

@@ -29,10 +29,13 @@ _KUBETORCH = ("quorum_workers", "quorum_timeout", "monitor_members", "tree_fanou
 def distributed_layout(given: Mapping[str, Any], gpus: float, replicas: int | None) -> Layout:
     name = given["framework"]
     workers = parse_count("workers", _first(given.get("workers"), replicas, 1))
-    per_gpu = int(gpus) if gpus >= 1 else 1
+    head_only = framework_named(name).head_only
+    per_gpu = int(gpus) if gpus >= 1 and not head_only else 1
     num_proc = (
         per_gpu if given.get("num_proc") in (None, "auto") else parse_count("num_proc", given["num_proc"])
     )
+    if head_only and num_proc > 1:
+        raise ValueError(f"{name!r} starts its own processes on each worker. Leave out num_proc={num_proc}.")
     if gpus >= 1 and num_proc > gpus:
         raise ValueError(
             f"num_proc={num_proc} would put two ranks on one of a worker's {per_gpu} GPU(s). Ask for more "

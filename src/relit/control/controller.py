@@ -156,7 +156,7 @@ class Controller:
         attempt = self.running.get(attempt_id)
         if attempt is None or attempt.phase is not Phase.STOPPING or rank not in attempt.awaited:
             return
-        if not usable:
+        if not usable or rank in self.roster.stranded:
             self._kill([rank])
         elif self.roster.ranks[rank].status is not Status.KILLING:
             self._account(attempt, rank)
@@ -177,12 +177,14 @@ class Controller:
             if not attempt.awaited:
                 self._stop(attempt)
 
-    def meet(self, rank: int, attempt_id: str, key: str, size: int, value: Any) -> None:
+    def meet(self, rank: int, attempt_id: str, key: str, size: int, value: Any, bind: bool = False) -> None:
         attempt = self.running.get(attempt_id)
         if attempt is None or attempt.phase is Phase.STOPPING:
             self.commands.append(Admit([rank], key, refusal=""))
             return
         attempt.alive_at = self._clock()
+        if bind:
+            self.roster.bound.add(rank)
         self.commands += self._meetings.arrive(key, size, rank, attempt_id, value)
         self._close_hopeless_meeting(attempt)
 
@@ -247,6 +249,10 @@ class Controller:
     # Starting
 
     def _schedule(self) -> None:
+        if self.roster.stranded:
+            self._kill(
+                [rank for rank in sorted(self.roster.stranded) if not self.roster.ranks[rank].attempts]
+            )
         for attempt in list(self.queued.values()):
             attempt.deadline = None
             if attempt.request.restart == "idle" and self.running:

@@ -17,6 +17,9 @@ class Roster:
         self.changing = set(self.everyone)
         #: The classes of which no rank has lost its instance.
         self.whole: set[str] = set()
+        #: Ranks whose library cannot take a new peer, and those of them that have since lost one.
+        self.bound: set[int] = set()
+        self.stranded: set[int] = set()
 
     def set_status(self, number: int, status: Status) -> None:
         self.ranks[number].status = status
@@ -26,6 +29,9 @@ class Roster:
     def forget_process(self, number: int) -> None:
         self.whole -= self.ranks[number].instances
         self.ranks[number].instances.clear()
+        self.stranded |= self.bound
+        self.stranded.discard(number)
+        self.bound.clear()
 
     def having(self, status: Status, numbers: Iterable[int]) -> list[int]:
         return [number for number in numbers if self.ranks[number].status is status]

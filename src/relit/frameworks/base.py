@@ -9,6 +9,9 @@ from typing import Any, ClassVar, Protocol
 from relit.spec.place import Place
 from relit.spec.spec import Spec
 
+#: The meeting of all ranks. It is refused once a rank has returned from the call without coming.
+WORLD = "world"
+
 
 class Framework:
     """Tells ranks how to find each other. It is chosen by `.distribute`, and holds no state."""
@@ -19,6 +22,8 @@ class Framework:
     requirement: ClassVar[str] = ""
     #: The keywords of `.distribute` that are this framework's own.
     options: ClassVar[frozenset[str]] = frozenset()
+    #: Whether each worker has one rank, and a call runs on the first alone and returns its bare value.
+    head_only: ClassVar[bool] = False
 
     def template_environment(self, spec: Spec) -> Mapping[str, str]:
         """Variables that must be set before the libraries are imported."""
@@ -32,21 +37,45 @@ class Framework:
         """A deadline for calls that have none, where relit has turned the library's own off."""
         return None
 
+    def stack(self, rank: RankServices) -> Stack | None:
+        """What looks after this framework in a rank that has just started."""
+        return None
+
+
+class Call(Protocol):
+    """The part of `relit.context()` that a stack may need."""
+
+    @property
+    def call_id(self) -> str | None: ...
+    @property
+    def attempt(self) -> int: ...
+    @property
+    def probe(self) -> bool: ...
+
 
 class RankServices(Protocol):
     """What the rank offers to a `Stack`."""
 
     place: Place
     spec: Spec
+    #: A private folder on this host, which goes with the gang.
+    folder: str
 
-    def meet(self, key: str, size: int, timeout_s: float, value: Any = None) -> Any:
+    def call(self) -> Call:
+        """The call that this thread is in."""
+
+    def meet(self, key: str, size: int, timeout_s: float, value: Any = None, *, bind: bool = False) -> Any:
         """Wait until `size` ranks have come with this key, and return the value that one of them brought.
 
-        If the attempt fails first, this raises on every rank that waits, and none gets through.
+        If the attempt fails first, this raises on every rank that waits, and none gets through. `bind`
+        says that this process cannot take a new peer afterwards, so it is replaced whenever any other is.
         """
 
     def protected(self) -> AbstractContextManager[None]:
         """A block that has no memory limit, and that an interrupt waits a while for."""
+
+    def uncounted(self) -> AbstractContextManager[None]:
+        """A block that has no memory limit, and whose threads and buffers do not count afterwards."""
 
     def cleaning_up(self) -> AbstractContextManager[None]:
         """Mark a clean-up that user code asked for. An exception that is stuck behind it gets reported."""
@@ -64,6 +93,9 @@ class Stack:
     def begin_call(self, intact: bool) -> None:
         """All ranks are starting a call. `intact` says that none has been replaced since the last one."""
 
+    def code_imported(self) -> None:
+        """All ranks have imported the call's code, and it is about to run."""
+
     def end_call(self) -> None:
         """A call on the main thread has returned."""
 
@@ -78,6 +110,10 @@ class Stack:
     def reset(self) -> bool:
         """Clean up after a fault. False asks for a new process."""
         return True
+
+    def blame(self, error: BaseException) -> int | None:
+        """The rank that an error came from, where the library runs ranks of its own."""
+        return None
 
     def progress(self) -> int:
         """A number that changes whenever the library does distributed work."""

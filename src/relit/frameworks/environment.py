@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from relit.frameworks.registry import framework_named
+from relit.frameworks.registry import framework_of
 from relit.spec.place import Place
 from relit.spec.spec import Spec
 
@@ -33,6 +33,6 @@ def rank_environment(place: Place, spec: Spec) -> dict[str, str]:
         "POD_IP": place.address,
         "POD_IPS": ",".join(place.addresses),
         "KT_SERVICE_NAME": place.gang,
-        **framework_named(spec.layout.framework).environment(place, spec),
+        **framework_of(spec.layout).environment(place, spec),
     }
     return {name: str(value) for name, value in variables.items()}

@@ -2,23 +2,78 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import pkgutil
 
 from relit.frameworks.base import Framework
+from relit.frameworks.packed import PackedFramework, pack, pickled
+from relit.spec.spec import Layout, Spec
 from relit.spec.spelling import unknown
 
 FRAMEWORKS = {
+    "horovod": "relit.frameworks.horovod.framework:Horovod",
+    "jax": "relit.frameworks.jax.framework:Jax",
     "pytorch": "relit.frameworks.pytorch.framework:PyTorch",
+    "ray": "relit.frameworks.ray.framework:Ray",
     "spmd": "relit.frameworks.base:Framework",
+    "tensorflow": "relit.frameworks.tensorflow.framework:TensorFlow",
+    "tf": "relit.frameworks.tensorflow.framework:TensorFlow",
 }
 
-#: By the module whose import calls for them.
-STACKS = {"torch": "relit.frameworks.pytorch.stack:TorchStack"}
+#: By the module whose import calls for them. A library comes after those that it builds on.
+STACKS = {
+    "torch": "relit.frameworks.pytorch.stack:TorchStack",
+    "accelerate": "relit.frameworks.accelerate:AccelerateStack",
+    "fastai.distributed": "relit.frameworks.fastai:FastaiStack",
+    "lightning": "relit.frameworks.lightning:LightningStack",
+    "pytorch_lightning": "relit.frameworks.lightning:PyTorchLightningStack",
+    "tensorflow": "relit.frameworks.tensorflow.stack:TensorFlowStack",
+    "horovod": "relit.frameworks.horovod.stack:HorovodStack",
+    "horovod.torch": "relit.frameworks.horovod.optimizers:OptimizersStack",
+    "jax": "relit.frameworks.jax.stack:JaxStack",
+    "wandb": "relit.frameworks.wandb:WandbStack",
+}
+
+#: The user's own, each with its pickle.
+_registered: dict[str, tuple[type[Framework], str]] = {}
+
+
+def register_framework(name: str, framework: type[Framework]) -> None:
+    """Make `.distribute(name)` use a subclass of `Framework`. It is sent to the workers with the spec."""
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"A framework's name is a string that is not empty, not {name!r}.")
+    if not (isinstance(framework, type) and issubclass(framework, Framework)):
+        raise TypeError(f"A framework is a subclass of relit.Framework, not {framework!r}.")
+    if name in FRAMEWORKS:
+        raise ValueError(f"{name!r} is one of relit's own frameworks. Choose another name.")
+    _registered[name] = framework, pickled(framework)
 
 
 def framework_named(name: str | None) -> Framework:
     """A pool of workers, which has no name, needs nothing of a framework."""
+    if name in _registered:
+        return _registered[name][0]()
     if name is not None and name not in FRAMEWORKS:
-        raise ValueError(unknown("framework", name, FRAMEWORKS))
-    framework: Framework = pkgutil.resolve_name(FRAMEWORKS[name or "spmd"])()
+        raise ValueError(unknown("framework", name, [*FRAMEWORKS, *_registered]))
+    return _built_in(name or "spmd")
+
+
+@functools.cache
+def _built_in(name: str) -> Framework:
+    """Every call asks, so the answer is kept."""
+    framework: Framework = pkgutil.resolve_name(FRAMEWORKS[name])()
     return framework
+
+
+def with_framework_packed(spec: Spec) -> Spec:
+    """The spec as hosts need it. They know only relit's own frameworks."""
+    if spec.layout.framework not in _registered:
+        return spec
+    framework, code = _registered[spec.layout.framework]
+    layout = dataclasses.replace(spec.layout, packed=pack(framework(), code, spec))
+    return dataclasses.replace(spec, layout=layout)
+
+
+def framework_of(layout: Layout) -> Framework:
+    return PackedFramework(layout.packed) if layout.packed else framework_named(layout.framework)

@@ -101,6 +101,7 @@ class Calls:
         self, message: Message, body: memoryview, enter: Callable[[], None], leave: Callable[[], None]
     ) -> tuple[Message, Chunks]:
         attempt = self._link.attempts[message["call"]] = host.Attempt(message["attempt"])
+        reply: Message
         try:
             try:
                 try:
@@ -117,6 +118,9 @@ class Calls:
                 with memory.unlimited():
                     provoked = self._interrupts.doomed == attempt.id
                     reply, chunks = failures.report_of(error, provoked=provoked)
+                    for stack in self._stacks.active:
+                        if (blamed := stack.blame(error)) is not None:
+                            reply["blamed"] = blamed
                     self.poisoned |= failures.is_poison(error)
                     failures.drop_frames(error)
         finally:
@@ -127,9 +131,19 @@ class Calls:
 
     def _invoke(self, message: Message, body: memoryview, attempt: host.Attempt) -> Any:
         try:
-            if message["op"] == "load":
-                return self._loader.load(message["recipe"])
-            function = self._loader.resolve(message["recipe"], message.get("method"))
+            recipe, loading = message["recipe"], message["op"] == "load"
+            if loading and not self._loader.refresh(recipe):
+                return "stale"
+            self._loader.resolve(recipe, None)
+            if message["intact"] is not None:
+                for stack in self._stacks.active:
+                    stack.code_imported()
+            if self._stacks.head_only and self.place.rank:
+                return "loaded" if loading else None
+            if loading:
+                self._loader.build(recipe)
+                return "loaded"
+            function = self._loader.resolve(recipe, message.get("method"))
             if "shared" in message:
                 body = shared.map_private(message["shared"])
             args, kwargs = payload.loads(body) if body else ((), {})

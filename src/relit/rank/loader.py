@@ -31,19 +31,20 @@ class Loader:
         self._callables: dict[str, tuple[Recipe, Any]] = {}
         self._instances: dict[str, Any] = {}
 
-    def load(self, digest: str) -> str:
-        """Import a callable, and make its instance if it is a class. Says "stale" if that takes a restart."""
+    def refresh(self, digest: str) -> bool:
+        """Take up the latest code for a callable. False says that this takes a new process."""
         with self._lock:
-            if not self._take_up_projects():
-                return "stale"
             self._callables.pop(digest, None)
-            recipe, found = self._callable(digest)
+            return self._take_up_projects()
+
+    def build(self, digest: str) -> None:
+        """Make a callable's instance, if it is a class."""
+        recipe, found = self._callable(digest)
         if recipe.is_class:
             if self._instances.pop(recipe.name, None) is not None:
                 gc.collect()
             arguments = self._unpickle(recipe.init_args) if recipe.init_args else {}
             self._instances[recipe.name] = found(**arguments)
-        return "loaded"
 
     def resolve(self, digest: str, method: str | None) -> Any:
         recipe, found = self._callables.get(digest) or self._callable(digest)

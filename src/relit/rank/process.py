@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 from relit.faults.fault import Fault
 from relit.rank import failures, host, memory, startup
 from relit.rank.calls import Calls, flush_output
-from relit.rank.context import Life
+from relit.rank.context import Context, Life, context
 from relit.rank.interrupts import Interrupted, Interrupts
 from relit.rank.loader import Loader
 from relit.rank.stacks import Stacks
@@ -60,16 +60,16 @@ class RankProcess:
         self._link = host.link = host.Link(control, self._interrupts)
         self._generation: int | None = None
         self._progress = self._restart_count = 0
+        self._bound = False
         assignment = main.receive()[0]
+        self.folder: str = assignment["folder"]
         self._take_place(assignment)
         limit_bytes = assignment["memory_limit_bytes"]
         if limit_bytes:
             memory.return_freed_memory()
         startup.show_log_records(self.spec.runtime.log_level)
         self._stacks = Stacks(self)
-        self._calls = Calls(
-            self.place, Loader(assignment["folder"]), self._stacks, self._interrupts, self._link
-        )
+        self._calls = Calls(self.place, Loader(self.folder), self._stacks, self._interrupts, self._link)
         self._side_threads = ThreadPoolExecutor(
             self.spec.layout.max_threads_per_proc, "relit-side", initializer=memory.exempt_thread_stack
         )
@@ -86,14 +86,25 @@ class RankProcess:
 
     # What stacks may ask for
 
-    def meet(self, key: str, size: int, timeout_s: float, value: Any = None) -> Any:
+    def call(self) -> Context:
+        return context()
+
+    def meet(self, key: str, size: int, timeout_s: float, value: Any = None, *, bind: bool = False) -> Any:
+        self._bound |= bind
         attempt = host.current_attempt()
         if size == 1 or (attempt is None and not self._link.attempts):
             if size > 1:
                 raise RuntimeError("A process group can be formed only during a call.")
             return value
         attempt = attempt or next(iter(self._link.attempts.values()))
-        request = {"type": "meet", "attempt": attempt.id, "key": key, "size": size, "value": value}
+        request = {
+            "type": "meet",
+            "attempt": attempt.id,
+            "key": key,
+            "size": size,
+            "value": value,
+            "bind": bind,
+        }
         try:
             reply = self._link.ask(request, (), timeout_s)[0]
         except TimeoutError:
@@ -110,6 +121,9 @@ class RankProcess:
     def protected(self) -> Iterator[None]:
         with self._interrupts.held_back(), memory.unlimited():
             yield
+
+    def uncounted(self) -> AbstractContextManager[None]:
+        return memory.uncounted()
 
     def cleaning_up(self) -> AbstractContextManager[None]:
         return self._watcher.cleaning_up()
@@ -129,7 +143,7 @@ class RankProcess:
             flush_output()
             self._main.send({"type": "settled", "attempt": message["attempt"], "usable": usable})
         elif kind == "assign":
-            if message["renumbered"] and not self._reset():
+            if message["renumbered"] and (self._bound or not self._reset()):
                 os._exit(1)
             self._take_place(message)
             self._calls.place = self.place

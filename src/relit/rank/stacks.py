@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 
 from relit.frameworks.base import RankServices, Stack
-from relit.frameworks.registry import STACKS
+from relit.frameworks.registry import STACKS, framework_of
 from relit.rank import memory
 
 
@@ -24,6 +24,10 @@ class Stacks(importlib.abc.MetaPathFinder):
             if module not in self._awaited:
                 self._activate(stack)
         sys.meta_path.insert(0, self)
+        framework = framework_of(rank.spec.layout)
+        self.head_only = framework.head_only
+        if own := framework.stack(rank):
+            self.active.append(own)
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: types.ModuleType | None = None

@@ -41,6 +41,8 @@ class Layout:
     max_threads_per_proc: int = 10
     #: The framework's own keywords of `.distribute`.
     options: dict[str, Any] = field(default_factory=dict)
+    #: A framework that the user registered, packed for hosts that have never heard of it.
+    packed: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

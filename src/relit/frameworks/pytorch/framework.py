@@ -25,7 +25,9 @@ class PyTorch(Framework):
     options = frozenset({"nccl_abort"})
 
     def template_environment(self, spec: Spec) -> Mapping[str, str]:
-        return _NCCL_ABORT_ENVIRONMENT if aborts_nccl(spec) else {}
+        # Without this, accelerate and Transformers train a copy on each CPU rank and never synchronise.
+        on_cpu = {} if spec.resources.gpus else {"ACCELERATE_USE_CPU": "true"}
+        return {**on_cpu, **(_NCCL_ABORT_ENVIRONMENT if aborts_nccl(spec) else {})}
 
     def hang_timeout_s(self, spec: Spec) -> float | None:
         return 1800.0 if aborts_nccl(spec) else None

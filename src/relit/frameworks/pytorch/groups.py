@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
-import os
 import sys
 import time
 import zlib
@@ -19,10 +18,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from relit.frameworks.base import RankServices
+from relit.frameworks.base import WORLD, RankServices
+from relit.frameworks.patching import only_here
 from relit.frameworks.pytorch import private, sockets
 from relit.frameworks.pytorch.framework import aborts_nccl
-from relit.frameworks.pytorch.rendezvous import WORLD, Rendezvous
+from relit.frameworks.pytorch.rendezvous import Rendezvous
 from relit.frameworks.pytorch.wrappers import Wrappers
 
 #: A rank that has been deaf this long while an NCCL group is open is taken to be blocked in it.
@@ -43,7 +43,6 @@ class _Held:
 class Groups:
     def __init__(self, rank: RankServices) -> None:
         self._rank = rank
-        self._pid = os.getpid()
         self._held: list[_Held] = []
         self._rendezvous = Rendezvous(rank)
         self._wrappers = Wrappers()
@@ -55,9 +54,9 @@ class Groups:
         self._restored = False
         self._aborted = False
         private.unpin_default_group()
-        private.wrap_public("init_process_group", self._only_here(self._init))
-        private.wrap_public("destroy_process_group", self._only_here(self._destroy))
-        private.wrap_group_creation(self._only_here(self._create))
+        private.wrap_public("init_process_group", only_here(self._init))
+        private.wrap_public("destroy_process_group", only_here(self._destroy))
+        private.wrap_group_creation(only_here(self._create))
 
     def begin_call(self, intact: bool) -> None:
         """Bring back a default group that an earlier call made and a fault took away."""
@@ -106,20 +105,6 @@ class Groups:
 
     def progress(self) -> int:
         return sum(private.collectives_started(group) for group in private.open_groups())
-
-    def _only_here(self, replacement: Callable[..., Any]) -> private.Wrap:
-        """A child that the user's code forks has no agent, and gets torch's own function."""
-
-        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(original)
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
-                if os.getpid() != self._pid:
-                    return original(*args, **kwargs)
-                return replacement(original, *args, **kwargs)
-
-            return wrapper
-
-        return wrap
 
     def _init(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         self._rank.resumed()

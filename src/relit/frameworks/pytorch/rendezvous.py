@@ -15,10 +15,8 @@ from urllib.parse import parse_qsl, urlparse
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from relit.frameworks.base import RankServices
+from relit.frameworks.base import WORLD, RankServices
 from relit.frameworks.pytorch import private
-
-WORLD = "world"
 
 
 class Rendezvous:

@@ -1,0 +1,1 @@
+"""Horovod on gloo, with no MPI and no `horovodrun`."""

@@ -1,0 +1,47 @@
+"""Horovod's torch optimizers that outlive a fault."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import horovod.torch as hvd
+
+from relit.frameworks.base import RankServices, Stack
+from relit.frameworks.patching import Function, intercept
+
+
+class OptimizersStack(Stack):
+    def __init__(self, rank: RankServices) -> None:
+        super().__init__(rank)
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._out_of_step: weakref.WeakSet[Any] = weakref.WeakSet()
+        intercept(hvd, "DistributedOptimizer", self._make)
+
+    def reset(self) -> bool:
+        for optimizer in self._optimizers:
+            # This is how Horovod's own elastic mode makes it forget its pending reductions.
+            optimizer.load_state_dict(optimizer.state_dict())
+            optimizer.zero_grad()
+            self._out_of_step.add(optimizer)
+        return True
+
+    def _make(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        optimizer = original(*args, **kwargs)
+        optimizer.register_step_post_hook(self._after_step)
+        self._optimizers.add(optimizer)
+        return optimizer
+
+    def _after_step(self, optimizer: Any, *_: object) -> None:
+        """A fault can come between two ranks' steps, and Horovod never compares weights. Rank 0's win."""
+        if optimizer not in self._out_of_step:
+            return
+        self._out_of_step.remove(optimizer)
+        members = getattr(optimizer, "process_set", hvd.global_process_set)
+        if not members.included():
+            return
+        root = min(members.ranks or [0])
+        weights = [each.data for group in optimizer.param_groups for each in group["params"]]
+        for number, each in enumerate(weights):
+            hvd.broadcast_(each, root, f"relit.weights.{number}", process_set=members)
+        optimizer.load_state_dict(hvd.broadcast_object(optimizer.state_dict(), root, process_set=members))

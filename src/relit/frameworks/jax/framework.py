@@ -1,0 +1,28 @@
+"""What a JAX gang needs before JAX is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from relit.frameworks.base import Framework
+from relit.frameworks.bound import endpoint, own_devices
+from relit.spec.place import Place
+from relit.spec.spec import Spec
+
+
+class Jax(Framework):
+    preload = ("jax", "jax.numpy")
+    requirement = "jax"
+
+    def environment(self, place: Place, spec: Spec) -> Mapping[str, str]:
+        coordinator = endpoint(place.addresses[0], spec.layout.port or place.ports[0])
+        return {
+            "JAX_COORDINATOR_ADDRESS": coordinator,
+            # It would otherwise listen on every interface.
+            "JAX_COORDINATOR_BIND_ADDRESS": coordinator,
+            "JAX_PROCESS_ID": str(place.rank),
+            "JAX_NUM_PROCESSES": str(place.world_size),
+            "JAX_LOCAL_DEVICE_IDS": ",".join(
+                map(str, own_devices(place) if place.gpus else [place.local_rank])
+            ),
+        }

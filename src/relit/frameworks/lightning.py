@@ -1,0 +1,38 @@
+"""Lightning sees torchrun's variables, so it starts no processes and prefers them to Slurm's."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+from relit.frameworks.base import RankServices, Stack
+from relit.frameworks.patching import Function, intercept
+
+
+class LightningStack(Stack):
+    package = "lightning"
+
+    def __init__(self, rank: RankServices) -> None:
+        super().__init__(rank)
+        self.begin_call(intact=True)
+        for name in ("Trainer", "Fabric"):
+            if launcher := getattr(sys.modules[self.package], name, None):
+                intercept(launcher, "__init__", self._span_gang)
+
+    def begin_call(self, intact: bool) -> None:
+        # It is read at import, which may have been in the template, or under another number.
+        rank_zero_only.rank = self.rank.place.rank
+
+    def _span_gang(self, original: Function, /, *args: Any, **kwargs: Any) -> None:
+        """Left to choose, Lightning counts one worker's devices, and each rank would train alone."""
+        place = self.rank.place
+        if place.world_size > 1 and kwargs.get("devices", "auto") in ("auto", -1, "-1"):
+            kwargs["devices"] = place.num_proc
+            kwargs.setdefault("num_nodes", place.world_size // place.num_proc)
+        original(*args, **kwargs)
+
+
+class PyTorchLightningStack(LightningStack):
+    package = "pytorch_lightning"

@@ -1,0 +1,45 @@
+"""TensorFlow in a rank. Its collective runtime starts once, and hangs if it is given new peers."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+import tensorflow as tf
+
+from relit.frameworks.base import RankServices
+from relit.frameworks.bound import BoundStack, own_devices
+from relit.frameworks.patching import Function, intercept
+
+
+class TensorFlowStack(BoundStack):
+    def __init__(self, rank: RankServices) -> None:
+        super().__init__(rank)
+        if threads := os.environ.get("OMP_NUM_THREADS"):
+            os.environ.setdefault("TF_NUM_INTRAOP_THREADS", threads)
+        if rank.place.gpus and self._spans_gang():
+            self._take_gpus()
+        intercept(tf.distribute.MultiWorkerMirroredStrategy, "__init__", self._make_strategy)
+
+    def _make_strategy(self, original: Function, /, *args: Any, **kwargs: Any) -> None:
+        if not self._spans_gang():
+            original(*args, **kwargs)
+            return
+        with self.joining():
+            original(*args, **kwargs)
+
+    def _spans_gang(self) -> bool:
+        cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
+        return sum(map(len, cluster.values())) == self.rank.place.world_size
+
+    def _take_gpus(self) -> None:
+        """A strategy puts a replica on every device that it sees, and a worker's ranks all see the same."""
+        devices = tf.config.list_physical_devices("GPU")
+        if devices:
+            tf.config.set_visible_devices([devices[index] for index in own_devices(self.rank.place)], "GPU")
+        elif os.path.exists("/dev/nvidiactl"):
+            raise RuntimeError(
+                f"This worker has GPUs, and TensorFlow {tf.__version__} cannot use them. "
+                "Install tensorflow[and-cuda] there."
+            )

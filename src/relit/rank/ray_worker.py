@@ -1,0 +1,32 @@
+"""`memory_limit` in the processes that Ray starts on a worker of a "ray" gang."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+from typing import Any
+
+from relit.rank import memory
+
+_import = builtins.__import__
+_importing = False
+
+
+def limit_memory() -> None:
+    """Ray runs this as each of its workers starts."""
+    memory.set_limit(int(os.environ["RELIT_MEMORY_LIMIT_BYTES"]))
+    builtins.__import__ = _import_uncounted
+
+
+def _import_uncounted(name: str, *args: Any, **kwargs: Any) -> Any:
+    """The limit is on top of a warm interpreter, and these processes have no template to warm them."""
+    global _importing
+    if _importing or name in sys.modules:
+        return _import(name, *args, **kwargs)
+    _importing = True
+    try:
+        with memory.uncounted():
+            return _import(name, *args, **kwargs)
+    finally:
+        _importing = False
