@@ -11,11 +11,10 @@ import sys
 import time
 from pathlib import Path
 
-import pytest
-
 from relit.backends.kubernetes import Kubernetes
+from tests import support
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[2]
 ON_TESTBED = "K8S_TESTBED_IMAGE" in os.environ
 #: Naming an image is the consent to use whichever cluster the kubeconfig names.
 IMAGE = os.environ.get("K8S_TESTBED_IMAGE") or os.environ.get("RELIT_TEST_IMAGE")
@@ -23,10 +22,8 @@ _ADMIN_ENVIRONMENT = dict(os.environ)
 
 
 def require(present, what):
-    if not present and os.environ.get("RELIT_REQUIRE_TESTBEDS") == "1":
-        pytest.fail(f"needs {what}")
     if not present:
-        pytest.skip(f"needs {what}")
+        support.missing(what)
 
 
 def require_cluster():
@@ -51,11 +48,8 @@ def kubectl(*arguments, given=None):
 
 
 def until(condition, what, timeout_s=60):
-    deadline = time.monotonic() + timeout_s
-    while not (found := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.25)
-    return found
+    """Each look costs the cluster something, so this one takes its time."""
+    return support.wait_until(lambda: condition() or time.sleep(0.3), what, timeout_s)
 
 
 def documented(language):
@@ -121,9 +115,11 @@ class Namespace:
         return Kubernetes(**self.options(**changes))
 
     def configure(self, folder, **changes):
-        """Make `folder` a project whose programs run here."""
+        """Make `folder` a project whose programs run here, and return its configuration file."""
         lines = [f"{name} = {_toml(value)}" for name, value in self.options(**changes).items() if value]
-        (Path(folder) / "pyproject.toml").write_text("\n".join(["[tool.relit.kubernetes]", *lines, ""]))
+        file = Path(folder) / "pyproject.toml"
+        file.write_text("\n".join(["[tool.relit.kubernetes]", *lines, ""]))
+        return file
 
     def kubectl(self, *arguments, given=None):
         return kubectl("--namespace", self.name, *arguments, given=given)
@@ -141,6 +137,12 @@ class Namespace:
     def leftovers(self):
         found = self.get("jobs,pods,secrets,networkpolicies", "-l", "app.kubernetes.io/managed-by=relit")
         return [f"{each['kind']}/{each['metadata']['name']}" for each in found]
+
+    def limit(self, pods):
+        self.create(
+            {"kind": "ResourceQuota", "metadata": {"name": "few"}, "spec": {"hard": {"pods": str(pods)}}}
+        )
+        until(lambda: self.get("resourcequotas")[0].get("status"), "the quota to be counted")
 
     def evict(self, pod):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
