@@ -257,6 +257,7 @@ def with_dropout(steps, saved=None):
     return {name: part.state_dict() for name, part in parts.items()} | {"random": torch.get_rng_state()}
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_bit_identical_on_four_ranks():
     unbroken = run_ranks(with_dropout, 4, range(6))
     resumed = run_ranks(with_dropout, 4, range(3, 6), run_ranks(with_dropout, 4, range(3)))

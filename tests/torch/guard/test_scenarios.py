@@ -151,7 +151,7 @@ def test_effective_batch_kept(count):
         assert (result["fired"], result["pieces"]) == (2, [4] * 4)
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
 def test_schedule_survives_shrink(kind):
     def halve_each_epoch(trap, rank, step):
         trap.set(8 >> (step // 3), layer=1, phase="backward")

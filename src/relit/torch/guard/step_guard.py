@@ -217,7 +217,7 @@ class StepGuard:
 
     def _report(self, survey: Survey, plan: Plan, runner: Runner) -> None:
         for fault in plan.faults:
-            _log.info("Rank %d survived an out-of-memory:\n%s", _rank(), fault)
+            _log.info("StepGuard on rank %d caught an out-of-memory. %s", _rank(), _error_line(fault))
         if runner.turned_off_onednn:
             warnings.warn(
                 f"oneDNN ran out of memory on rank {_rank()} and cannot be used again, so StepGuard set "
