@@ -1,0 +1,144 @@
+"""Reading the parts' state into an index, without copying their tensors."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from relit.torch.state import internals
+from relit.torch.state.index import Entry, Index, PartIndex
+from relit.torch.state.parts import Part
+from relit.torch.state.skeleton import Path, is_dtensor, leaves, take_apart
+
+#: A blob is closed at this size, so that ranks with equal state have several to share out.
+_BLOB_BYTES = 16 << 20
+_ALIGNMENT = 64
+#: Words in a row of the fold. A prime, so that no tensor's own rows line up with it.
+_FOLD_WORDS = 1021
+
+
+class Capture:
+    """One rank's state. It refers to the live tensors, so it is good only until training goes on."""
+
+    def __init__(
+        self,
+        parts: Mapping[str, Part],
+        commit: int,
+        rank: int,
+        world_size: int,
+        states: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`states` stands in for the present state of the parts that it names."""
+        self._tensors: dict[tuple[str, int], torch.Tensor] = {}
+        self._blob_bytes: dict[str, int] = {}
+        indexes = {
+            name: self._add_part(name, part, states[name] if states and name in states else part.state())
+            for name, part in parts.items()
+        }
+        self.index = Index(commit, rank, world_size, indexes, self._blob_bytes)
+
+    def read(self, entry: Entry) -> torch.Tensor:
+        tensor = self._tensors[entry.blob, entry.start]
+        if tensor.is_cpu and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == entry.nbytes:
+            return tensor
+        return torch.empty(entry.sizes, dtype=tensor.dtype).copy_(tensor)
+
+    def fill(self, blob: Any, entries: list[Entry]) -> None:
+        """Copy tensors to their places in their blob, which is any writable buffer."""
+        for entry in entries:
+            entry.within(blob).copy_(self._tensors[entry.blob, entry.start])
+
+    def _add_part(self, name: str, part: Part, state: Any) -> PartIndex:
+        skeleton, tensors = take_apart(name, state)
+        paths: dict[int, list[Path]] = {}
+        for path, leaf in leaves(state) if tensors else ():
+            paths.setdefault(id(leaf), []).append(path)
+        described = [_describe(name, (), torch.frombuffer(bytearray(skeleton), dtype=torch.uint8))]
+        for position, tensor in enumerate(tensors):
+            known = paths.get(id(tensor))
+            described.append(_describe(name, known.pop(0) if known else (f"#{position}",), tensor))
+
+        # What tends to differ by rank is packed apart, or it would keep equal weights from being shared.
+        buffers = part.buffers()
+        groups: dict[object, list[int]] = {"skeleton": [0]}
+        for position, (entry, _) in enumerate(described[1:], 1):
+            groups.setdefault((entry.path in buffers, entry.sharding), []).append(position)
+        packed: dict[int, Entry] = {}
+        for positions in groups.values():
+            blob: dict[int, tuple[Entry, torch.Tensor]] = {}
+            size = 0
+            for position in positions:
+                blob[position] = described[position]
+                size += described[position][0].nbytes
+                if size >= _BLOB_BYTES or position == positions[-1]:
+                    packed.update(zip(blob, self._add_blob(name, list(blob.values())), strict=True))
+                    blob, size = {}, 0
+        return PartIndex(part.signature(), packed[0], [packed[i] for i in range(1, len(described))])
+
+    def _add_blob(self, part: str, members: list[tuple[Entry, torch.Tensor]]) -> list[Entry]:
+        content = repr((part, [(e.path, e.dtype, e.offsets, e.sizes, e.digest) for e, _ in members]))
+        name = hashlib.sha256(content.encode()).hexdigest()[:32]
+        entries = []
+        start = 0
+        for entry, tensor in members:
+            entries.append(entry._replace(blob=name, start=start))
+            self._tensors[name, start] = tensor
+            start += (entry.nbytes // _ALIGNMENT + 1) * _ALIGNMENT
+        self._blob_bytes[name] = start
+        return entries
+
+
+def _describe(part: str, path: Path, tensor: Any) -> tuple[Entry, torch.Tensor]:
+    tensor = tensor.detach()
+    shape = tuple(tensor.shape)
+    offsets, sharding = (0,) * len(shape), None
+    if is_dtensor(tensor):
+        if any(placement.is_partial() for placement in tensor.placements):
+            raise TypeError(
+                f"TrainState cannot save {'.'.join(map(str, (part, *path)))}: it is a DTensor that has not "
+                "been reduced yet. Redistribute it, or keep its full_tensor()."
+            )
+        offsets, _ = internals.local_region(shape, tensor.device_mesh, tensor.placements)
+        sharding = tuple(getattr(placement, "dim", None) for placement in tensor.placements)
+        tensor = tensor.to_local()
+    tensor = tensor.resolve_conj().resolve_neg()
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    sizes = tuple(tensor.shape)
+    return Entry(path, dtype, tensor.device.type, shape, offsets, sizes, sharding, digest(tensor)), tensor
+
+
+def digest(tensor: torch.Tensor) -> str:
+    """Tells whether two ranks hold the same tensor, at the speed of memory and on the tensor's own device.
+
+    Large floating-point tensors are first folded into rows, whose sums and whose columns' sums stand
+    for them. Integers are hashed whole: shuffled indices and masks are too regular for sums.
+    """
+    if not tensor.numel():
+        return ""
+    flat = tensor.reshape(-1)
+    if flat.stride(0) != 1 or flat.storage_offset() * flat.element_size() % 8:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    raw = flat.view(torch.uint8)
+    rows = len(raw) // (8 * _FOLD_WORDS)
+    if tensor.is_floating_point() and rows >= 8:
+        edge = rows * 8 * _FOLD_WORDS
+        fold = raw[:edge].view(torch.int64).view(rows, _FOLD_WORDS)
+        raw = torch.cat([fold.sum(0).view(torch.uint8), fold.sum(1).view(torch.uint8), raw[edge:]])
+    return hashlib.sha256(raw.cpu().numpy().data).hexdigest()[:32]
+
+
+class Copy:
+    """A capture's tensors, copied within this process."""
+
+    def __init__(self, capture: Capture) -> None:
+        self.index = capture.index
+        self._blobs = {}
+        for name, entries in self.index.entries_by_blob().items():
+            self._blobs[name] = torch.empty(self.index.blob_bytes[name], dtype=torch.uint8).numpy()
+            capture.fill(self._blobs[name], entries)
+
+    def read(self, entry: Entry) -> torch.Tensor:
+        return entry.within(self._blobs[entry.blob])

@@ -1,0 +1,212 @@
+"""The files under a TrainState's `path`.
+
+    owner.json, lock                    which job may write here: see ownership.py
+    commit-000000120-<run>-<serial>/    one checkpoint
+        __<rank>_0.distcp               the tensors that this rank wrote
+        rank-<rank>.json                its index, and where each record is in that file
+        .metadata                       the same facts, for torch.distributed.checkpoint
+        manifest.json                   written last: the format, and every file's size and SHA-256
+
+A checkpoint is whole once its manifest is there. No two saves share a directory, so nothing is ever
+overwritten, and nothing relies on renaming a directory, which object stores cannot do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Collection, Iterator
+from typing import IO, Any, NamedTuple
+
+from relit.torch.state.errors import CheckpointError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+_NAME = re.compile(r"commit-(\d{9,})-[0-9a-f]+-(\d+)")
+
+
+class Damaged(Exception):
+    """A checkpoint is torn or corrupt. The message says how."""
+
+
+class Listed(NamedTuple):
+    commit: int
+    serial: int
+    name: str
+
+
+def checkpoint_name(commit: int, run: str, serial: int) -> str:
+    return f"commit-{commit:09}-{run}-{serial}"
+
+
+def data_file(rank: int) -> str:
+    return f"__{rank}_0.distcp"
+
+
+def receipt_file(rank: int) -> str:
+    return f"rank-{rank}.json"
+
+
+def checksum(content: bytes) -> dict[str, Any]:
+    return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+
+
+def encode_manifest(manifest: dict[str, Any]) -> bytes:
+    manifest = {"format": FORMAT, **manifest}
+    return json.dumps({**manifest, "sha256": _own_checksum(manifest)}, indent=1).encode()
+
+
+def _own_checksum(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+class Folder:
+    """A directory, or an fsspec URL. Names are relative to it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        import fsspec
+        from fsspec.implementations.local import LocalFileSystem
+
+        self.path = os.fspath(path)
+        try:
+            if "://" in self.path:
+                self._fs, self.root = fsspec.core.url_to_fs(self.path)
+            else:  # fsspec would read "::" in a directory's name as a chain of URLs
+                self._fs, self.root = LocalFileSystem(), os.path.abspath(os.path.expanduser(self.path))
+        except (ImportError, ValueError) as error:
+            raise CheckpointError(f"TrainState cannot open the path {self.path}: {error}") from error
+        self.is_local = isinstance(self._fs, LocalFileSystem)
+        self.is_in_process = "memory" in self._fs.protocol
+        self.url: str = self._fs.unstrip_protocol(os.path.realpath(self.root) if self.is_local else self.root)
+
+    def locate(self, name: str) -> str:
+        return f"{self.root.rstrip('/')}/{name}".rstrip("/")
+
+    def describe(self, name: str) -> str:
+        return f"{self.path.rstrip('/')}/{name}"
+
+    def make_directory(self, name: str = "") -> None:
+        self._fs.makedirs(self.locate(name), exist_ok=True)
+
+    def names(self, directory: str = "") -> set[str]:
+        self._fs.invalidate_cache()
+        try:
+            paths = self._fs.ls(self.locate(directory), detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return set()
+        return {path.rstrip("/").rpartition("/")[2] for path in paths}
+
+    def open(self, name: str) -> IO[bytes]:
+        stream: IO[bytes] = self._fs.open(self.locate(name), "rb")
+        return stream
+
+    def read(self, name: str) -> bytes:
+        self._fs.invalidate_cache()
+        content: bytes = self._fs.cat_file(self.locate(name))
+        return content
+
+    def read_range(self, name: str, offset: int, length: int) -> bytes:
+        content: bytes = self._fs.cat_file(self.locate(name), start=offset, end=offset + length)
+        return content
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[IO[bytes]]:
+        """A new file, which is on the disk when the block ends."""
+        with self._fs.open(self.locate(name), "wb") as stream:
+            yield stream
+            if self.is_local:
+                stream.flush()
+                os.fsync(stream.fileno())
+
+    def publish(self, name: str, content: bytes) -> None:
+        """Write a small file that is seen whole or not at all."""
+        if not self.is_local:  # an object store shows an object only once it is complete
+            self._fs.pipe_file(self.locate(name), content)
+            return
+        draft = f"{name}.{uuid.uuid4().hex}.tmp"
+        try:
+            with self.create(draft) as stream:
+                stream.write(content)
+            os.replace(self.locate(draft), self.locate(name))
+        except OSError:
+            self.remove(draft)
+            raise
+        self.sync(os.path.dirname(name))
+
+    def sync(self, directory: str = "") -> None:
+        if self.is_local:
+            with contextlib.suppress(OSError):  # not every file system can sync a directory
+                descriptor = os.open(self.locate(directory), os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    def claim(self, name: str) -> bool:
+        """Create an empty file unless it exists. A store that cannot do that in one step may tell two yes."""
+        try:
+            try:
+                self._fs.open(self.locate(name), "xb").close()
+            except (ValueError, NotImplementedError):
+                if self._fs.exists(self.locate(name)):
+                    return False
+                self._fs.pipe_file(self.locate(name), b"")
+        except (FileExistsError, FileNotFoundError):
+            return False
+        return True
+
+    def remove(self, name: str) -> None:
+        """Remove a file or a directory if that is possible. What stays is tried again after the next save."""
+        with contextlib.suppress(OSError):
+            if not self.is_local:
+                self._fs.rm(self.locate(name), recursive=True)
+            elif os.path.isdir(self.locate(name)):
+                shutil.rmtree(self.locate(name))  # fsspec would read brackets in the path as a pattern
+            else:
+                os.unlink(self.locate(name))
+
+    def checkpoints(self) -> list[Listed]:
+        """Whole or not, the newest first."""
+        matches = filter(None, map(_NAME.fullmatch, self.names()))
+        return sorted((Listed(int(m[1]), int(m[2]), m[0]) for m in matches), reverse=True)
+
+    def is_sealed(self, checkpoint: str) -> bool:
+        return MANIFEST in self.names(checkpoint)
+
+    def manifest(self, checkpoint: str) -> dict[str, Any]:
+        try:
+            manifest: dict[str, Any] = json.loads(self.read(f"{checkpoint}/{MANIFEST}"))
+            stated, version = manifest.pop("sha256", None), int(manifest["format"])
+        except (FileNotFoundError, NotADirectoryError):
+            raise Damaged("it has no manifest, so its writer did not finish") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise Damaged("its manifest cannot be read") from None
+        if version > FORMAT:
+            raise CheckpointError(
+                f"The checkpoint {self.describe(checkpoint)} has format {version}, and this release of relit "
+                f"reads up to format {FORMAT}. Upgrade relit, or give this run another path."
+            )
+        if stated != _own_checksum(manifest):
+            raise Damaged("its manifest does not match its checksum")
+        return manifest
+
+    def prune(self, newest: str, keep: int, damaged: Collection[str]) -> None:
+        """Once `newest` is whole, remove all before it but enough whole ones to leave `keep`."""
+        listed = self.checkpoints()
+        commit = next(entry.commit for entry in listed if entry.name == newest)
+        kept = {commit}
+        for entry in listed:
+            if entry.commit > commit or entry.name == newest:
+                continue
+            whole = entry.name not in damaged and self.is_sealed(entry.name)
+            if whole and len(kept) < keep and entry.commit not in kept:
+                kept.add(entry.commit)
+            else:
+                self.remove(f"{entry.name}/{MANIFEST}")  # first, so that half of one is never taken for whole
+                self.remove(entry.name)

@@ -1,0 +1,44 @@
+"""Every private torch name that this package uses. tests/torch/state/test_internals.py watches them."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A number that grows whenever the tensor is changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def local_region(
+    shape: Sequence[int], mesh: Any, placements: Sequence[Any]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The offsets and the sizes of this rank's shard of a DTensor."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    sizes, offsets = compute_local_shape_and_global_offset(torch.Size(shape), mesh, placements)
+    return tuple(offsets), tuple(sizes)
+
+
+def storage_info(file: str, offset: int, length: int) -> object:
+    """Where torch.distributed.checkpoint is to find one record."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
+def default_group_timeout() -> datetime.timedelta | None:
+    group: Any = dist.group.WORLD
+    try:
+        return max(group._get_backend(device).options._timeout for device in group._device_types)  # type: ignore[no-any-return]
+    except (AttributeError, RuntimeError, ValueError):
+        return None

@@ -1,0 +1,268 @@
+"""What stands behind a TrainState: when to snapshot, save and stop, and how to begin and end.
+
+Every decision that all ranks must share comes from the commit's number or from a vote, never from one
+rank's own clock.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+import warnings
+from typing import Any, NoReturn
+
+from relit.faults.errors import error_for
+from relit.faults.fault import Fault
+from relit.rank import memory
+from relit.torch.state.capture import Capture
+from relit.torch.state.checkpoints import Checkpoints
+from relit.torch.state.errors import CheckpointError, PathTaken, log
+from relit.torch.state.folder import Folder
+from relit.torch.state.index import Source
+from relit.torch.state.mark import Mark
+from relit.torch.state.options import Options
+from relit.torch.state.parts import Part
+from relit.torch.state.restore import restore
+from relit.torch.state.surroundings import Surroundings, on_every_rank, on_first_rank
+from relit.torch.state.vote import Ballot, Votes
+
+#: The share of the time that snapshots may take. The rest of 3% is for votes and for the agent's copying.
+SNAPSHOT_SHARE = 0.02
+
+
+class Keeper:
+    def __init__(self, parts: dict[str, Part], options: Options, surroundings: Surroundings) -> None:
+        self.parts = parts
+        self.options = options
+        self.commits = 0
+        self.resumed = False
+        #: Why it can no longer commit, once it cannot.
+        self.closed: str | None = None
+        self.checkpoints = None if options.path is None else Checkpoints(Folder(options.path), options.keep)
+        self.mark = Mark(parts)
+        self._snapshot_commit = 0
+        self._snapshot_s = 0.0
+        self._saved_at = time.monotonic()
+        self._warned = False
+        self._has_path = False
+        self.enter(surroundings)
+
+    def enter(self, surroundings: Surroundings) -> None:
+        """Begin an attempt."""
+        self.surroundings = surroundings
+        self._votes: Votes | None = Votes(surroundings.start_maximum, alone=surroundings.world_size == 1)
+        self._snapshots = surroundings.snapshots_survive or self.checkpoints is not None
+        self._next_snapshot_at = 0.0
+        self._entered_at = self._finished_at = self.commits
+
+    @property
+    def committed_in_attempt(self) -> bool:
+        return self.commits > self._entered_at
+
+    def resume(self) -> None:
+        """With all ranks: load the newer of the last snapshot and the last checkpoint."""
+        source = self.surroundings.newest_snapshot()
+        if source is not None and source.commit == 0:
+            source = None  # only for rolling back: a new attempt may have been given other arguments
+        if self.checkpoints is None:
+            if source is not None:
+                self.load(source)
+            return
+        try:
+            checkpoint = self.checkpoints.open(self.parts, self.surroundings, source.commit if source else 0)
+            if source := checkpoint or source:
+                on_every_rank(self.surroundings, self.load, source)
+            self.checkpoints.commit = checkpoint.commit if checkpoint else 0
+            self.checkpoints.take(self.surroundings)
+            self._has_path = True
+        except BaseException:
+            self.checkpoints.release()
+            raise
+
+    def load(self, source: Source) -> None:
+        with memory.unlimited():
+            restore(self.parts, source, self.surroundings.rank, self.surroundings.world_size)
+        self.mark.watch()
+        self.commits = self._entered_at = self._finished_at = self._snapshot_commit = source.commit
+        self.resumed = source.commit > 0
+        if self.resumed and self.surroundings.rank == 0:
+            log.warning("relit: resuming at commit %d, from %s.", source.commit, source.description)
+
+    def commit(self) -> None:
+        votes = self._ready()
+        first = not self.committed_in_attempt
+        self.commits += 1
+        with memory.unlimited():
+            verdict = votes.verdict(self._ballot)
+            if self._snapshots:
+                self.mark.note()
+            if verdict and verdict.path_taken:
+                self._give_up_path()
+            if verdict and verdict.stop:
+                self._stop()
+            save = self._save_due(verdict)
+            if self._snapshots and (first or save or self._snapshot_due(verdict)):
+                self._snapshot(wait=first)
+            if save and self.checkpoints and (piece := self.surroundings.held()):
+                self.checkpoints.save_in_background(piece, others_idle=bool(verdict and not verdict.writing))
+                self._saved_at = time.monotonic()
+            if verdict and not self._warned:
+                self._warn_if_too_slow(verdict)
+            votes.cast(self._ballot)
+
+    def save(self) -> None:
+        """With all ranks: commit, and return once that commit is in a whole checkpoint."""
+        self._ready()
+        self.commits += 1
+        with memory.unlimited():
+            self.mark.note()
+            self._save_now()
+
+    def finish(self, succeeded: bool) -> None:
+        """End an attempt, keeping the last commit. It waits for no other rank, since they may be gone."""
+        self._votes = None
+        try:
+            with memory.unlimited():
+                if self.checkpoints:
+                    self.checkpoints.wait()
+                if self._snapshots and self.commits > self._finished_at:
+                    self._finished_at = self.commits
+                    self._keep_last_commit(succeeded)
+        finally:
+            self.leave()
+
+    def leave(self) -> None:
+        """End an attempt, keeping nothing more."""
+        self._votes = None
+        self._has_path = False
+        if self.checkpoints:
+            self.checkpoints.release()
+
+    def capture(self, states: dict[str, Any] | None = None) -> Capture:
+        return Capture(self.parts, self.commits, self.surroundings.rank, self.surroundings.world_size, states)
+
+    def _ready(self) -> Votes:
+        if self.closed or self._votes is None:
+            raise RuntimeError(f"This TrainState cannot commit: {self.closed or 'its call has ended'}.")
+        if self.checkpoints and not self._has_path:
+            self.checkpoints.take_again(self.surroundings)
+            self._has_path = True
+        return self._votes
+
+    def _ballot(self) -> Ballot:
+        now, checkpoints, every_s = time.monotonic(), self.checkpoints, self.options.save_every.seconds
+        return Ballot(
+            stop=self.surroundings.notice() is not None,
+            path_taken=checkpoints is not None and isinstance(checkpoints.error, PathTaken),
+            snapshot_too_soon=now < self._next_snapshot_at,
+            save_due=every_s is not None and now - self._saved_at >= every_s,
+            writing=checkpoints is not None and checkpoints.writing,
+            saving_us=int(1e6 * (self._snapshot_s + (checkpoints.seconds if checkpoints else 0))),
+        )
+
+    def _save_due(self, verdict: Ballot | None) -> bool:
+        if self.checkpoints is None:
+            return False
+        if every := self.options.save_every.commits:
+            return self.commits % every == 0
+        # The very first commit is saved too, to learn early that saving works, and how long it takes.
+        return self.commits == 1 or bool(verdict and verdict.save_due and not verdict.writing)
+
+    def _snapshot_due(self, verdict: Ballot | None) -> bool:
+        every = self.options.snapshot_every
+        if every and every.commits:
+            return self.commits % every.commits == 0
+        return verdict is not None and not verdict.snapshot_too_soon
+
+    def _snapshot(self, wait: bool) -> Capture:
+        started = time.monotonic()
+        with memory.uncounted():
+            capture = self.capture()
+            self.surroundings.hold(capture)
+        now = time.monotonic()
+        self._snapshot_commit, self._snapshot_s = self.commits, now - started
+        every = self.options.snapshot_every
+        pause_s = every.seconds if every and every.seconds is not None else self._snapshot_s / SNAPSHOT_SHARE
+        self._next_snapshot_at = now + pause_s
+        if wait:
+            self.surroundings.wait_until_safe()
+        return capture
+
+    def _save_now(self) -> None:
+        capture = self._snapshot(wait=True) if self.surroundings.snapshots_survive else None
+        if checkpoints := self.checkpoints:
+            checkpoints.cancel()
+            on_every_rank(self.surroundings, checkpoints.save, capture or self.capture())
+            on_first_rank(self.surroundings, lambda: checkpoints.confirm(self.surroundings.world_size))
+            self._saved_at = time.monotonic()
+
+    def _stop(self) -> NoReturn:
+        notice = self.surroundings.notice()
+        notices = self.surroundings.gather(notice and notice.to_json())
+        fault = Fault(**next(filter(None, notices)))
+        self._finished_at = self.commits
+        cause = None
+        try:
+            self._save_now()
+            if self.checkpoints:
+                outcome = f"which is saved in {self.checkpoints.folder.path}"
+            elif self.surroundings.snapshots_survive:
+                outcome = "which is held in a snapshot"
+            else:
+                outcome = "which is not saved, since the TrainState has no path"
+        except CheckpointError as error:
+            cause, outcome = error, f"but could not save it. {str(error).rstrip('.')}"
+        self.surroundings.notice_served()
+        message = f"{fault.message or ''} All ranks stopped at commit {self.commits}, {outcome}.".lstrip()
+        raise error_for(dataclasses.replace(fault, message=message)) from cause
+
+    def _give_up_path(self) -> NoReturn:
+        assert self.checkpoints is not None
+        self._finished_at = self.commits
+        error = self.checkpoints.error
+        reasons = self.surroundings.gather(str(error) if isinstance(error, PathTaken) else None)
+        self.closed = "another job has taken over its path"
+        raise PathTaken(next(filter(None, reasons)))
+
+    def _warn_if_too_slow(self, verdict: Ballot) -> None:
+        grace_s = self.options.grace_period_s or self.surroundings.grace_period_s()
+        saving_s, step_s = verdict.saving_us / 1e6, verdict.step_us / 1e6
+        if self._snapshots and saving_s + step_s > grace_s:
+            self._warned = True
+            if self.surroundings.rank == 0:
+                warnings.warn(
+                    f"Saving takes {saving_s:.3g} s and a step {step_s:.3g} s, together longer than the "
+                    f"grace period of {grace_s:.3g} s, so a pre-emption would lose the steps since the last "
+                    "save. Ask for a longer grace_period, save to faster storage, or lower save_every.",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+
+    def _keep_last_commit(self, succeeded: bool) -> None:
+        checkpoints, surroundings = self.checkpoints, self.surroundings
+        hold = surroundings.snapshots_survive and succeeded and self._snapshot_commit != self.commits
+        save = checkpoints is not None and checkpoints.commit != self.commits
+        if checkpoints and not save and checkpoints.error:
+            raise checkpoints.error
+        if not hold and not save:
+            return
+        snapshot = surroundings.held() if save else None
+        if self._snapshot_commit == self.commits and snapshot is not None:
+            assert checkpoints is not None
+            checkpoints.save_last(snapshot, None)
+            return
+        states = self.mark.states(succeeded)
+        last = None if states is None else self.capture(states)
+        if last is None and (save or self.options.name):
+            log.warning(
+                "relit: on rank %d the parts changed after commit %d, the last, so commit %d is kept in its "
+                "place. To keep the last commit, call state.save() before changing them.",
+                surroundings.rank,
+                self.commits,
+                self._snapshot_commit,
+            )
+        if hold and last is not None:
+            surroundings.hold(last)
+            self._snapshot_commit = self.commits
+        if save and checkpoints:
+            checkpoints.save_last(last, snapshot)

@@ -1,0 +1,92 @@
+"""The TrainStates of this process: starting each, and ending it when its call or the program ends.
+
+A TrainState is usually a local variable, gone by the time its last commit is to be saved. So its keeper
+is held here until then, or until the next TrainState is built.
+"""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+import weakref
+
+from relit.torch.state.errors import CheckpointError, log
+from relit.torch.state.keeper import Keeper
+from relit.torch.state.options import Options
+from relit.torch.state.parts import Part
+from relit.torch.state.standalone import Sigterm, Standalone
+
+
+class Open:
+    #: For each keeper, the TrainState that it stands behind.
+    keepers: dict[Keeper, weakref.ref[object]] = {}  # noqa: RUF012
+    inherited: list[object] = []  # noqa: RUF012
+    exit_hooked_in: int | None = None
+
+
+def start(owner: object, parts: dict[str, Part], options: Options) -> Keeper:
+    keeper = Keeper(parts, options, Standalone())
+    for other, other_owner in list(Open.keepers.items()):
+        if other_owner() is None or _same_path(keeper, other):
+            close(other, "a newer TrainState has its path")
+    keeper.resume()
+    # With nothing to save at the end, the parts' memory is free as soon as the user lets go.
+    on_drop = None if options.path else lambda _: Open.keepers.pop(keeper, None)
+    Open.keepers[keeper] = weakref.ref(owner, on_drop)
+    _hook_exit()
+    Sigterm.catch(_may_commit_again)
+    return keeper
+
+
+def close(keeper: Keeper, reason: str, succeeded: bool = True) -> None:
+    if Open.keepers.pop(keeper, None) is not None:
+        keeper.closed = reason
+        try:
+            keeper.finish(succeeded)
+        finally:
+            keeper.mark.release()
+
+
+def close_for_user(keeper: Keeper, succeeded: bool) -> None:
+    close(keeper, "it is closed", succeeded)
+    if not Open.keepers:
+        Sigterm.pass_on()
+
+
+def _same_path(a: Keeper, b: Keeper) -> bool:
+    return bool(a.checkpoints and b.checkpoints and a.checkpoints.folder.url == b.checkpoints.folder.url)
+
+
+def _may_commit_again() -> bool:
+    if any(owner() is not None and not keeper.closed for keeper, owner in list(Open.keepers.items())):
+        return True
+    _close_all()
+    return False
+
+
+def _hook_exit() -> None:
+    if Open.exit_hooked_in != os.getpid():
+        Open.exit_hooked_in = os.getpid()
+        # A process that multiprocessing forked runs only its finalizers, not atexit's.
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
+        atexit.register(_close_all)
+
+
+def _close_all() -> None:
+    succeeded = getattr(sys, "last_value", None) is None and sys.exc_info()[1] is None
+    for keeper in list(Open.keepers):
+        try:
+            close(keeper, "the program is ending", succeeded)
+        except CheckpointError as error:
+            log.error("relit: the last commit was not saved. %s", error)
+
+
+def _disown() -> None:
+    """A forked child must not save its parent's state, nor run the destructors of its process groups."""
+    Open.inherited.append(Open.keepers)
+    Open.keepers = {}
+
+
+os.register_at_fork(after_in_child=_disown)

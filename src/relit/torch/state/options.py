@@ -1,0 +1,81 @@
+"""TrainState's own keywords, checked."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import os
+import re
+
+_UNIT_S = {"s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+@dataclasses.dataclass(frozen=True)
+class Interval:
+    """So many commits, or so many seconds."""
+
+    commits: int | None = None
+    seconds: float | None = None
+
+    @classmethod
+    def parse(cls, keyword: str, value: object, *, numbers_are_commits: bool) -> Interval:
+        if isinstance(value, datetime.timedelta) and value >= datetime.timedelta(0):
+            return cls(seconds=value.total_seconds())
+        if isinstance(value, str):
+            if match := re.fullmatch(r"\s*([1-9]\d*)\s*commits?\s*", value):
+                return cls(commits=int(match[1]))
+            if match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(s|min|m|h)\s*", value):
+                return cls(seconds=float(match[1]) * _UNIT_S[match[2]])
+        elif not isinstance(value, bool):
+            if numbers_are_commits and isinstance(value, int) and value >= 1:
+                return cls(commits=value)
+            if not numbers_are_commits and isinstance(value, (int, float)) and value >= 0:
+                return cls(seconds=value)
+        number = "a number of commits, at least 1" if numbers_are_commits else "a number of seconds"
+        raise ValueError(
+            f"{keyword} must be {number}, a timedelta, or text such as '30s', '10m' or '500 commits', "
+            f"not {value!r}."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    name: str | None
+    path: str | None
+    save_every: Interval
+    snapshot_every: Interval | None
+    keep: int
+    grace_period_s: float | None
+
+    @classmethod
+    def check(
+        cls,
+        name: object,
+        path: object,
+        save_every: object,
+        snapshot_every: object,
+        keep: object,
+        grace_period: object,
+    ) -> Options:
+        if name is not None and not (isinstance(name, str) and name):
+            raise ValueError(f"name must be some text, not {name!r}.")
+        if path is not None and not (isinstance(path, (str, os.PathLike)) and os.fspath(path)):
+            raise ValueError(f"path must be a directory or an fsspec URL, not {path!r}.")
+        if path is None and save_every is not None:
+            raise ValueError("save_every needs a path to save to. Snapshots are paced by snapshot_every.")
+        if isinstance(keep, bool) or not isinstance(keep, int) or keep < 1:
+            raise ValueError(f"keep must be a number of checkpoints, at least 1, not {keep!r}.")
+        if grace_period is not None and not (isinstance(grace_period, (int, float)) and grace_period > 0):
+            raise ValueError(f"grace_period must be a number of seconds above 0, not {grace_period!r}.")
+        return cls(
+            name,
+            None if path is None else os.fspath(path),
+            Interval.parse(
+                "save_every", 600 if save_every is None else save_every, numbers_are_commits=False
+            ),
+            None
+            if snapshot_every is None
+            else Interval.parse("snapshot_every", snapshot_every, numbers_are_commits=True),
+            keep,
+            grace_period,
+        )

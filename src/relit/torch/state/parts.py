@@ -1,0 +1,239 @@
+"""How each sort of part gives and takes its state."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from relit.rank.context import context
+from relit.torch.guard import StepGuard
+from relit.torch.sampler import ResumableSampler
+from relit.torch.state import internals
+from relit.torch.state.index import Entry
+from relit.torch.state.skeleton import Path, leaves
+
+
+Resharder = Callable[[list[Any], int, int], Any]
+
+
+def _any_ranks(states: list[Any], rank: int, world_size: int) -> Any:
+    return states[rank % len(states)]
+
+
+class Part:
+    """A plain value. Lists, dicts, sets and tensors are restored in place, since others may refer to them."""
+
+    #: Whether `load` puts the tensors on the right device by itself.
+    moves_tensors = False
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def state(self) -> Any:
+        return self.value
+
+    def load(self, state: Any) -> None:
+        value = self.value
+        if type(value) is type(state) and isinstance(value, (list, dict, set)):
+            value.clear()
+            (value.extend if isinstance(value, list) else value.update)(state)
+        elif _alike(value, state):
+            with torch.no_grad():
+                value.copy_(state)
+            value.grad = None
+        else:
+            self.value = state
+
+    def signature(self) -> dict[str, Any]:
+        """Facts, in JSON's types, that a saved part must share with this one. None matches anything."""
+        return {"kind": "plain value"}
+
+    def buffers(self) -> set[Path]:
+        """The tensors that may differ by rank, and for which rank 0's will do at another world size."""
+        return set()
+
+    def layouts(self) -> Callable[[Entry], object]:
+        """Finds the live tensor whose sharding a saved one is to be given, if there is one."""
+        live = dict(leaves(self.state()))
+        return lambda entry: live.get(entry.path)
+
+    def resharder(self) -> Resharder | None:
+        """What makes a new rank's state out of all the old ranks', for a part that may differ by rank."""
+        return getattr(self.value, "reshard_state_dict", None)
+
+    def refusal_to_reshard(self) -> str | None:
+        return None
+
+
+class Stateful(Part):
+    def state(self) -> Any:
+        return self.value.state_dict()
+
+    def load(self, state: Any) -> None:
+        self.value.load_state_dict(state)
+
+    def signature(self) -> dict[str, Any]:
+        return {"kind": "object with a state_dict"}
+
+
+class Module(Part):
+    """Saved without DDP's and torch.compile's wrappers, so that it loads with or without them."""
+
+    moves_tensors = True
+
+    @property
+    def module(self) -> torch.nn.Module:
+        module = internals.uncompiled(self.value)
+        return internals.uncompiled(module.module) if isinstance(module, DistributedDataParallel) else module
+
+    def state(self) -> Any:
+        return self.module.state_dict()
+
+    def load(self, state: Any) -> None:
+        self.module.load_state_dict(state)
+        self.module.zero_grad()  # an interrupted step's gradients
+
+    def signature(self) -> dict[str, Any]:
+        buffers = self.buffers()  # some change their shape as they learn
+        shapes = {
+            f"the shape of {key}": "any" if (key,) in buffers else _shape(value)
+            for key, value in self.module.state_dict(keep_vars=True).items()
+        }
+        return {"kind": "module", **shapes}
+
+    def buffers(self) -> set[Path]:
+        return {(name,) for name, _ in self.module.named_buffers(remove_duplicate=False)}
+
+    def layouts(self) -> Callable[[Entry], object]:
+        live = self.module.state_dict(keep_vars=True)
+        return lambda entry: live.get(str(entry.path[0])) if len(entry.path) == 1 else None
+
+
+class Optimizer(Stateful):
+    moves_tensors = True
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.value.param_groups for parameter in group["params"]]
+
+    def load(self, state: Any) -> None:
+        super().load(state)
+        self.value.zero_grad()
+
+    def signature(self) -> dict[str, Any]:
+        shapes = {f"the shape of parameter {i}": _shape(p) for i, p in enumerate(self.parameters())}
+        return {"kind": f"{type(self.value).__name__} optimizer", **shapes}
+
+    def layouts(self) -> Callable[[Entry], object]:
+        # A new optimizer has no state to go by, but its state is laid out as its parameters are.
+        parameters = {("state", str(i)): parameter for i, parameter in enumerate(self.parameters())}
+        return lambda entry: parameters.get(entry.path[:2])  # type: ignore[arg-type]
+
+
+class Loader(Stateful):
+    """A DataLoader with a state_dict, such as torchdata's."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        # Each iter() draws a seed for the loader's workers. Drawn from the global generator, the extra
+        # one after a resume would shift every later dropout mask.
+        self._seeds = None
+        if value.generator is None:
+            self._seeds = value.generator = torch.Generator()
+            self.reseed(0)
+
+    def reseed(self, commit: int) -> None:
+        if self._seeds is not None:
+            self._seeds.manual_seed(hash((torch.initial_seed(), context().rank, commit)) % 2**63)
+
+    def layouts(self) -> Callable[[Entry], object]:
+        return lambda entry: None  # its state_dict() would start its workers
+
+    def resharder(self) -> Resharder | None:
+        follows_sampler = isinstance(self.value.batch_sampler, ResumableSampler)
+        return super().resharder() or (_any_ranks if follows_sampler else None)
+
+    def refusal_to_reshard(self) -> str | None:
+        # Equal states prove nothing here: "5 batches read" means other samples at another world size.
+        return "is a position in one rank's share of the data"
+
+
+class Guard(Stateful):
+    def resharder(self) -> Resharder | None:
+        return _any_ranks  # what a rank has learned about its memory is only a starting point
+
+
+class Generator(Part):
+    """A random generator of the user's own, restored in place."""
+
+    def state(self) -> Any:
+        if isinstance(self.value, numpy.random.Generator):
+            return self.value.bit_generator.state
+        return self.value.getstate() if isinstance(self.value, random.Random) else self.value.get_state()
+
+    def load(self, state: Any) -> None:
+        if isinstance(self.value, numpy.random.Generator):
+            self.value.bit_generator.state = state
+        elif isinstance(self.value, random.Random):
+            self.value.setstate(state)
+        else:
+            self.value.set_state(state)
+
+    def signature(self) -> dict[str, Any]:
+        return {"kind": "random generator"}
+
+
+_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+
+
+def part_for(name: str, value: Any) -> Part:
+    if value is None or type(value) in (int, float, str, bool):
+        return Part(value)
+    if isinstance(value, torch.nn.Module):
+        return Module(value)
+    if isinstance(value, torch.optim.Optimizer):
+        return Optimizer(value)
+    if isinstance(value, StepGuard):
+        return Guard(value)
+    if isinstance(value, _GENERATORS):
+        return Generator(value)
+    if hasattr(value, "state_dict"):
+        if not hasattr(value, "load_state_dict"):
+            raise TypeError(f"The part {name!r} has state_dict() but no load_state_dict() to restore it.")
+        return Loader(value) if isinstance(value, DataLoader) else Stateful(value)
+    if isinstance(value, (DataLoader, torch.utils.data.Sampler)):
+        raise TypeError(
+            f"The part {name!r} is a {type(value).__name__}, which does not know its position. Use "
+            "relit.torch.ResumableSampler, or torchdata's StatefulDataLoader."
+        )
+    if any(hasattr(member, "state_dict") for member in _members(value)):
+        raise TypeError(
+            f"The part {name!r} is a {type(value).__name__} of objects with state_dict(), which would be "
+            "restored as copies. Pass each as a part of its own."
+        )
+    return Part(value)
+
+
+def _members(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, (list, tuple, set)) else ()
+
+
+def _shape(value: object) -> list[int] | None:
+    known = isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+    return list(value.shape) if known else None  # type: ignore[attr-defined]
+
+
+def _alike(value: object, state: object) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and isinstance(state, torch.Tensor)
+        and (value.shape, value.dtype, value.layout) == (state.shape, state.dtype, state.layout)
+        and value.is_leaf
+    )

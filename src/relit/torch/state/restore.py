@@ -1,0 +1,176 @@
+"""Loading a snapshot or a checkpoint into the parts, at the world size that saved it or at another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from relit.torch.state import internals
+from relit.torch.state.errors import StateMismatch
+from relit.torch.state.index import GENERATORS, Entry, Source
+from relit.torch.state.parts import Loader, Part
+from relit.torch.state.skeleton import as_bytes, is_dtensor, put_together
+
+_DIFFERENCES_SHOWN = 4
+
+
+def check_signatures(parts: Mapping[str, Part], saved: Mapping[str, dict[str, Any]], where: str) -> None:
+    differences = [f"it has a part {name!r}, and this state has none" for name in saved if name not in parts]
+    for name, part in parts.items():
+        if name not in saved:
+            differences.append(f"it has no part {name!r}")
+            continue
+        here, there = part.signature(), saved[name]
+        for fact in ["kind"] if here["kind"] != there["kind"] else {**there, **here}:
+            was, now = there.get(fact, "absent"), here.get(fact, "absent")
+            if was != now and ("absent" in (was, now) or None not in (was, now)):
+                differences.append(f"in {name!r}, {fact} is {was} there and {now} here")
+    if differences:
+        more = len(differences) - _DIFFERENCES_SHOWN
+        raise StateMismatch(
+            f"{where[0].upper()}{where[1:]} is of a different model: "
+            + "; ".join(differences[:_DIFFERENCES_SHOWN])
+            + (f"; and {more} more" if more > 0 else "")
+            + ". It is untouched. Give this run another path or name, or pass the parts that saved it."
+        )
+
+
+def restore(parts: Mapping[str, Part], source: Source, rank: int, world_size: int) -> None:
+    """Load every part. If the state does not fit, it raises before any part has been changed."""
+    own = rank if rank < source.world_size else 0
+    check_signatures(parts, source.index(own).signatures(), source.description)
+    loads = [_Load(name, part, source) for name, part in parts.items()]
+    resized = source.world_size != world_size
+    for load in loads if resized else ():
+        load.check_resizable(world_size)
+    # The generators go last, since loading another part may draw from them.
+    for load in sorted(loads, key=lambda load: load.name == GENERATORS):
+        if not resized:
+            load.part.load(load.state_of(rank))
+        elif load.reshard is None:
+            load.part.load(load.state_of(0))
+        else:
+            states = [load.state_of(old) for old in range(source.world_size)]
+            load.part.load(load.reshard(states, rank, world_size))
+        if isinstance(load.part, Loader):
+            load.part.reseed(source.commit)
+
+
+class _Load:
+    def __init__(self, name: str, part: Part, source: Source) -> None:
+        self.name = name
+        self.part = part
+        self.reshard = part.resharder()
+        self._source = source
+        self._all_shards: dict[object, dict[object, Entry]] = {}
+
+    def check_resizable(self, world_size: int) -> None:
+        reason = None if self.reshard else self.part.refusal_to_reshard() or self._difference()
+        if reason:
+            raise StateMismatch(
+                f"The part {self.name!r} {reason}, so {self._source.description}, saved by "
+                f"{self._source.world_size} ranks, cannot be loaded by {world_size}. Run with "
+                f"{self._source.world_size} ranks; or make the part the same on all ranks "
+                "(relit.torch.ResumableSampler is); or give it a method "
+                "reshard_state_dict(states, rank, world_size) that returns a new rank's state."
+            )
+
+    def state_of(self, rank: int) -> Any:
+        saved = self._source.index(rank).parts[self.name]
+        layout_of = self.part.layouts()
+        return put_together(
+            as_bytes(self._source.read(saved.skeleton)),
+            lambda position: self._tensor(saved.tensors[position], layout_of(saved.tensors[position])),
+        )
+
+    def _difference(self) -> str | None:
+        first = self._source.index(0).parts[self.name]
+        buffers = self.part.buffers()
+        for rank in range(1, self._source.world_size):
+            other = self._source.index(rank).parts[self.name]
+            if other.skeleton.digest != first.skeleton.digest:
+                # Equal values can pickle differently.
+                outlines = [
+                    put_together(as_bytes(self._source.read(part.skeleton)), lambda position: position)
+                    for part in (first, other)
+                ]
+                if not _equal(*outlines):
+                    return f"differs between ranks 0 and {rank}"
+            for ours, theirs in zip(first.tensors, other.tensors, strict=True):
+                if ours.sharding is None and ours.digest != theirs.digest and ours.path not in buffers:
+                    where = f" (in {'.'.join(map(str, ours.path))})" if ours.path else ""
+                    return f"differs between ranks 0 and {rank}{where}"
+        return None
+
+    def _tensor(self, entry: Entry, live: Any) -> torch.Tensor:
+        same_shape = is_dtensor(live) and tuple(live.shape) == entry.shape
+        if not same_shape and not (is_dtensor(live) and entry.sharding is not None):
+            whole = self._region(entry, (0,) * len(entry.shape), entry.shape)
+            on_gpu = entry.device == "cuda" and torch.cuda.is_available()
+            return whole.cuda() if on_gpu and not self.part.moves_tensors else whole
+
+        from torch.distributed.tensor import DTensor, Replicate, Shard
+
+        mesh, placements = live.device_mesh, live.placements
+        if not same_shape:  # such as Adafactor's row and column statistics
+            placements = [Replicate() if dim is None else Shard(dim) for dim in entry.sharding or ()]
+        local = self._region(entry, *internals.local_region(entry.shape, mesh, placements))
+        stride = torch.empty(entry.shape, device="meta").stride()
+        return DTensor.from_local(local, mesh, placements, shape=torch.Size(entry.shape), stride=stride)
+
+    def _region(self, entry: Entry, offsets: tuple[int, ...], sizes: tuple[int, ...]) -> torch.Tensor:
+        """A box out of the whole tensor, put together from whichever ranks' shards overlap it."""
+        if (entry.offsets, entry.sizes) == (offsets, sizes):
+            return self._source.read(entry)
+        region = torch.empty(sizes, dtype=entry.torch_dtype)
+        filled = 0
+        for shard in self._shards(entry):
+            starts = [max(a, b) for a, b in zip(offsets, shard.offsets, strict=True)]
+            ends = [
+                min(a + m, b + n)
+                for a, m, b, n in zip(offsets, sizes, shard.offsets, shard.sizes, strict=True)
+            ]
+            if all(start < end for start, end in zip(starts, ends, strict=True)):
+                region[_box(starts, ends, offsets)] = self._source.read(shard)[
+                    _box(starts, ends, shard.offsets)
+                ]
+                filled += math.prod(end - start for start, end in zip(starts, ends, strict=True))
+        if filled != region.numel():
+            raise StateMismatch(
+                f"The shards of {'.'.join(map(str, (self.name, *entry.path)))} in {self._source.description} "
+                "do not make up the whole tensor. Load it with the mesh that saved it."
+            )
+        return region
+
+    def _shards(self, entry: Entry) -> list[Entry]:
+        if entry.sharding is None:
+            return [entry]
+        if not self._all_shards:
+            for rank in range(self._source.world_size):
+                for shard in self._source.index(rank).parts[self.name].tensors:
+                    self._all_shards.setdefault(shard.path, {}).setdefault(
+                        (shard.offsets, shard.sizes), shard
+                    )
+        return list(self._all_shards[entry.path].values())
+
+
+def _box(starts: list[int], ends: list[int], origin: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(start - at, end - at) for start, end, at in zip(starts, ends, origin, strict=True))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Mapping):
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+    if isinstance(a, (list, tuple)):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    if isinstance(a, numpy.ndarray):
+        return numpy.array_equal(a, b)
+    if type(a).__eq__ is object.__eq__ and hasattr(a, "__dict__") and not callable(a):
+        return _equal(vars(a), vars(b))
+    return bool(a == b or (a != a and b != b))

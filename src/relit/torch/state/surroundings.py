@@ -1,0 +1,81 @@
+"""What a TrainState needs from whatever started its process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from relit.faults.fault import Fault
+from relit.torch.state.capture import Capture
+from relit.torch.state.errors import CheckpointError, PathTaken, StateMismatch
+from relit.torch.state.folder import Folder
+from relit.torch.state.index import Piece, Source
+
+T = TypeVar("T")
+
+
+class Surroundings(Protocol):
+    """Good for one attempt."""
+
+    rank: int
+    world_size: int
+    #: The same in every attempt of a call.
+    job: str
+    #: Whether snapshots outlive this process.
+    snapshots_survive: bool
+
+    def gather(self, value: Any) -> list[Any]:
+        """With all ranks: each one's value, which must be of JSON's types."""
+
+    def start_maximum(self, values: list[int]) -> Callable[[], list[int]]:
+        """With all ranks: begin to find each value's maximum. The function returned waits for them."""
+
+    def notice(self) -> Fault | None:
+        """The request to stop that has reached this rank, if one has."""
+
+    def notice_served(self) -> None:
+        """The ranks have stopped for the notice."""
+
+    def grace_period_s(self) -> float: ...
+
+    def check_durable(self, folder: Folder) -> None:
+        """Refuse a path that would be lost with this worker."""
+
+    def hold(self, capture: Capture) -> None:
+        """Keep a snapshot."""
+
+    def held(self) -> Piece | None:
+        """This rank's last snapshot, which stays readable for as long as it is referred to."""
+
+    def wait_until_safe(self) -> None:
+        """Return once all ranks' last snapshot would survive the loss of a host."""
+
+    def newest_snapshot(self) -> Source | None:
+        """The snapshot to resume from. It is the same on all ranks, and does not wait for them."""
+
+
+_ERRORS = {error.__name__: error for error in (CheckpointError, PathTaken, StateMismatch)}
+
+
+def on_every_rank(surroundings: Surroundings, function: Callable[..., T], *args: object) -> list[T]:
+    """Each rank's result. If the path or the saved state fails one rank, all raise."""
+    cause: Exception | None = None
+    try:
+        outcome: list[Any] = [None, function(*args)]
+    except CheckpointError as error:
+        cause, outcome = error, [type(error).__name__, str(error)]
+    except OSError as error:
+        message = f"TrainState cannot use its path on rank {surroundings.rank}: {error}."
+        cause, outcome = error, [CheckpointError.__name__, message]
+    outcomes = surroundings.gather(outcome)
+    if isinstance(cause, CheckpointError):
+        raise cause
+    for error_name, message in outcomes:
+        if error_name:
+            raise _ERRORS[error_name](message) from cause
+    return [result for _, result in outcomes]
+
+
+def on_first_rank(surroundings: Surroundings, function: Callable[[], Any]) -> Any:
+    """Rank 0's result, on all ranks."""
+    return on_every_rank(surroundings, function if surroundings.rank == 0 else lambda: None)[0]

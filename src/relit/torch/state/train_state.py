@@ -1,0 +1,125 @@
+"""The object that a training loop holds."""
+
+from __future__ import annotations
+
+import datetime
+import os
+from typing import Any
+
+from relit.rank.context import context
+from relit.torch.state import lifetime
+from relit.torch.state.generators import GlobalGenerators
+from relit.torch.state.index import GENERATORS
+from relit.torch.state.keeper import Keeper
+from relit.torch.state.options import Options
+from relit.torch.state.parts import Module, Optimizer, Part, Stateful, part_for
+from relit.torch.state.skeleton import take_apart
+
+
+class TrainState:
+    """The state of a training loop, restored when it is built and kept safe by `commit()`.
+
+    Each keyword other than those below is a part, and becomes an attribute: anything with `state_dict()`
+    and `load_state_dict()`, or a plain value. The random generators are always included, and each rank
+    gets its own parts back. All ranks must build it, and must commit the same number of times.
+
+    With neither `name` nor `path`, only a later attempt of the same call resumes it.
+
+    Args:
+        name: Lets any later call on the same gang resume it.
+        path: A directory or an fsspec URL for checkpoints, from which any later program resumes.
+        save_every: Seconds between checkpoints, or text such as "10m" (the default) or "500 commits".
+        snapshot_every: Commits between snapshots, or text such as "5s". By default, as often as fits in
+            3% of the time.
+        keep: How many whole checkpoints to keep.
+        grace_period: Seconds from SIGTERM to the kill, where relit did not start the process.
+    """
+
+    _parts: dict[str, Part]
+    #: None in a probe of `find_batch_size`, which neither restores nor saves.
+    _keeper: Keeper | None
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        path: str | os.PathLike[str] | None = None,
+        save_every: float | str | datetime.timedelta | None = None,
+        snapshot_every: int | str | datetime.timedelta | None = None,
+        keep: int = 2,
+        grace_period: float | None = None,
+        **parts: Any,
+    ) -> None:
+        options = Options.check(name, path, save_every, snapshot_every, keep, grace_period)
+        for key in parts:
+            if key.startswith("_") or key == GENERATORS or hasattr(TrainState, key):
+                raise ValueError(f"A part cannot be called {key!r}, which TrainState uses itself.")
+        held = {key: part_for(key, value) for key, value in parts.items()}
+        for key, part in held.items():
+            if type(part) is Part:
+                take_apart(key, part.value)  # refused now, and not at some later commit
+        held[GENERATORS] = Stateful(GlobalGenerators())
+        vars(self).update(_parts=held, _keeper=None)
+        if not context().probe:
+            vars(self)["_keeper"] = lifetime.start(self, held, options)
+
+    def commit(self) -> None:
+        """Say that the parts are consistent here, so that a fault may resume from this point.
+
+        Raises `relit.Preempted`, on all ranks at the same commit and after saving it, if any rank has had
+        notice to stop.
+        """
+        here = context()
+        here.heartbeat()
+        if self._keeper and not here.probe:
+            self._keeper.commit()
+
+    def save(self) -> None:
+        """On all ranks: commit, and wait until that is in a snapshot and, with a path, a checkpoint."""
+        if self._keeper and not context().probe:
+            self._keeper.save()
+
+    def close(self) -> None:
+        """Save the last commit now, and not when the call or the program ends, and let go of the path."""
+        self.__exit__(None)
+
+    @property
+    def commits(self) -> int:
+        """How many commits there have been, those before a resume included."""
+        return self._keeper.commits if self._keeper else 0
+
+    @property
+    def resumed(self) -> bool:
+        """Whether the parts came from a snapshot or a checkpoint."""
+        return self._keeper.resumed if self._keeper else False
+
+    def __enter__(self) -> TrainState:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if self._keeper:
+            lifetime.close_for_user(self._keeper, succeeded=error_type is None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._parts:
+            raise AttributeError(f"This TrainState has no part {name!r}.")
+        return self._parts[name].value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._parts:
+            raise AttributeError(
+                f"This TrainState has no part {name!r}, so the value would not be saved. Give it a first "
+                f"value: TrainState({name}=...)."
+            )
+        old = self._parts[name]
+        if value is not old.value:
+            new = self._parts[name] = part_for(name, value)
+            if self._keeper and any(isinstance(part, (Module, Optimizer)) for part in (old, new)):
+                self._keeper.mark.watch()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A TrainState belongs to its rank and cannot be pickled. Pass or return its parts.")
+
+    def __repr__(self) -> str:
+        names = ", ".join(name for name in self._parts if name != GENERATORS)
+        return f"<TrainState of {names or 'no parts'} at commit {self.commits}>"

@@ -1,0 +1,38 @@
+"""Each of these fails when a torch release moves a private name that TrainState uses."""
+
+import datetime
+
+import torch
+
+from relit.torch.state import internals
+from tests.torch.forked import run_ranks
+
+
+def test_a_change_in_place_raises_the_version():
+    tensor = torch.zeros(1)
+    before = internals.version(tensor)
+    tensor.detach().add_(1)
+    assert internals.version(tensor) > before
+
+
+def test_a_compiled_module_is_unwrapped():
+    module = torch.nn.Linear(1, 1)
+    assert internals.uncompiled(torch.compile(module, backend="eager")) is module
+
+
+def test_a_record_is_described_as_torchs_reader_expects():
+    info = internals.storage_info("file", 3, 4)
+    assert (info.relative_path, info.offset, info.length) == ("file", 3, 4)
+
+
+def region_and_timeout():
+    from torch.distributed.tensor import Shard, init_device_mesh
+
+    return internals.local_region(
+        (5, 3), init_device_mesh("cpu", (2,)), [Shard(0)]
+    ), internals.default_group_timeout()
+
+
+def test_a_shards_region_and_the_groups_timeout_are_found():
+    timeout = datetime.timedelta(minutes=30)
+    assert run_ranks(region_and_timeout, 2) == [(((0, 0), (3, 3)), timeout), (((3, 0), (2, 3)), timeout)]
