@@ -4,4 +4,14 @@ from relit.torch.guard import Outcome, SampleDoesNotFit, Samples, StepGuard, Uns
 from relit.torch.sampler import ResumableSampler
 from relit.torch.state import CheckpointError, StateMismatch, TrainState
 
-__all__ = ["CheckpointError", "Outcome", "ResumableSampler", "SampleDoesNotFit", "Samples", "StateMismatch", "StepGuard", "TrainState", "UnsplittableBatch"]
+__all__ = [
+    "CheckpointError",
+    "Outcome",
+    "ResumableSampler",
+    "SampleDoesNotFit",
+    "Samples",
+    "StateMismatch",
+    "StepGuard",
+    "TrainState",
+    "UnsplittableBatch",
+]

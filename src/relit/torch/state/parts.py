@@ -18,7 +18,6 @@ from relit.torch.state import internals
 from relit.torch.state.index import Entry
 from relit.torch.state.skeleton import Path, leaves
 
-
 Resharder = Callable[[list[Any], int, int], Any]
 
 
