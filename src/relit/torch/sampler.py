@@ -67,12 +67,13 @@ class ResumableSampler:
         if _called_by_prefetching_loader():
             raise RuntimeError(
                 "A DataLoader with workers reads ahead, so this sampler would count batches that were "
-                "never trained on, and a resume would skip them. Use sampler.loader(dataset, num_workers=...)."
+                "never trained on, and a resume would skip them. "
+                "Use sampler.loader(dataset, num_workers=...)."
             )
         yield from self._counted(self._shares())
 
     def loader(self, dataset: Any, **options: Any) -> Iterable[Any]:
-        """A DataLoader, with these `options`, that follows this sampler however far its workers read ahead."""
+        """A DataLoader with these `options` that follows this sampler however far it reads ahead."""
         return _Loader(self, dataset, options)
 
     def set_epoch(self, epoch: int) -> None:

@@ -29,7 +29,8 @@ class GlobalGenerators:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         random.setstate(state["python"])
         algorithm, keys, *rest = state["numpy"]
-        numpy.random.set_state((algorithm, numpy.frombuffer(keys, dtype="<u4"), *rest))
+        legacy: Any = (algorithm, numpy.frombuffer(keys, dtype="<u4"), *rest)
+        numpy.random.set_state(legacy)
         torch.set_rng_state(state["torch"])
         if "cuda" in state and torch.cuda.is_available():
             torch.cuda.set_rng_state(state["cuda"])

@@ -39,7 +39,7 @@ def _group() -> Any:
         forget()
         with memory.uncounted():
             Private.group = dist.new_group(backend="gloo", timeout=internals.default_group_timeout())
-        Private.default = weakref.ref(dist.group.WORLD)  # type: ignore[arg-type]
+        Private.default = weakref.ref(dist.group.WORLD)
     return Private.group
 
 

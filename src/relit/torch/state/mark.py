@@ -43,7 +43,7 @@ class Mark:
         self.release()
         modules = [part.module for part in self._parts.values() if isinstance(part, Module)]
         optimizers = [part for part in self._parts.values() if isinstance(part, Optimizer)]
-        weights = [p for module in modules for p in module.parameters()]
+        weights: list[torch.Tensor] = [p for module in modules for p in module.parameters()]
         weights += [p for optimizer in optimizers for p in optimizer.parameters()]
         self._weights = list({id(weight): weight for weight in weights}.values())
         self._buffers = [buffer for module in modules for buffer in module.buffers()]

@@ -171,6 +171,7 @@ def _equal(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(_equal, a, b))
     if isinstance(a, numpy.ndarray):
         return numpy.array_equal(a, b)
-    if type(a).__eq__ is object.__eq__ and hasattr(a, "__dict__") and not callable(a):
+    kind: Any = type(a)
+    if kind.__eq__ is object.__eq__ and hasattr(a, "__dict__") and not callable(a):
         return _equal(vars(a), vars(b))
     return bool(a == b or (a != a and b != b))
