@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from relit.api.volume import Volume as Volume
     from relit.backends.kubernetes import Kubernetes as Kubernetes
     from relit.backends.local import Local as Local
+    from relit.backends.slurm import Slurm as Slurm
     from relit.faults.diagnose import diagnose as diagnose
     from relit.faults.errors import Hung as Hung
     from relit.faults.errors import LaunchError as LaunchError
@@ -49,6 +50,7 @@ _NAMES = {
     "api.volume": "Volume",
     "backends.kubernetes": "Kubernetes",
     "backends.local": "Local",
+    "backends.slurm": "Slurm",
     "faults.diagnose": "diagnose",
     "faults.errors": "Hung LaunchError OutOfMemory Preempted RemoteError StateLost WorkerLost",
     "faults.fault": "Fault",

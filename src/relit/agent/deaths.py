@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import signal
 
 from relit.faults.diagnose import advice_for, diagnose
@@ -19,7 +20,8 @@ def fault_of(code: int | None, last_words: str, *, kernel_killed: bool) -> Fault
         limit = cgroups.memory_limit_bytes()
         within = f" The limit is {format_bytes(limit)}." if limit else ""
         message = f"The kernel killed the process because the host ran out of memory.{within}"
-        return Fault(Kind.HOST_OOM, message=message, capacity_bytes=limit, advice=advice_for(Kind.HOST_OOM))
+        advice = os.environ.get(cgroups.MEMORY_ADVICE) or advice_for(Kind.HOST_OOM)
+        return Fault(Kind.HOST_OOM, message=message, capacity_bytes=limit, advice=advice)
     if code == -signal.SIGTERM:
         return Fault(Kind.PREEMPTED, message="The process was ended by SIGTERM.")
     if code == -signal.SIGKILL:

@@ -12,7 +12,11 @@ from typing import Any
 from relit.backends.base import Backend
 from relit.spec.spelling import unknown
 
-BACKENDS = {"local": "relit.backends.local:Local", "kubernetes": "relit.backends.kubernetes:Kubernetes"}
+BACKENDS = {
+    "local": "relit.backends.local:Local",
+    "kubernetes": "relit.backends.kubernetes:Kubernetes",
+    "slurm": "relit.backends.slurm:Slurm",
+}
 
 
 def check_name(name: str) -> None:

@@ -6,6 +6,9 @@ import functools
 import re
 from pathlib import Path
 
+#: A back end may put here what to do about a kill for memory: which setting made the limit.
+MEMORY_ADVICE = "RELIT_MEMORY_ADVICE"
+
 _ROOT = Path("/sys/fs/cgroup")
 _UNLIMITED_FROM = 1 << 60
 

@@ -15,6 +15,6 @@ _BOOTSTRAP = (
 )
 
 
-def command(python: str, module: str, *arguments: str) -> list[str]:
-    """A command line that calls `module.main(*arguments)` with this very copy of relit."""
-    return [python, "-c", _BOOTSTRAP, PACKAGE_PARENT, module, *arguments]
+def command(python: str, module: str, *arguments: str, home: str = PACKAGE_PARENT) -> list[str]:
+    """A command line that calls `module.main(*arguments)` with this very copy of relit, or that in `home`."""
+    return [python, "-c", _BOOTSTRAP, home, module, *arguments]

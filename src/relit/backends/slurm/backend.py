@@ -1,0 +1,126 @@
+"""The `slurm` back end: making, finding and listing gangs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from relit.backends.slurm import commands, containers, record
+from relit.backends.slurm.allocation import SlurmAllocation, digests
+from relit.backends.slurm.files import ENDED, JobFiles, write_whole
+from relit.backends.slurm.options import Options, one_line
+from relit.backends.slurm.record import Record
+from relit.backends.slurm.script import plain_name
+from relit.backends.slurm.submit import Submitter
+from relit.faults.errors import LaunchError
+from relit.spec.notices import notice_once
+from relit.spec.spec import Spec
+from relit.wire import tls
+
+if TYPE_CHECKING:
+    from relit.api.compute import Compute
+
+#: A gang with no job may be between two. After this long its client has gone, and the janitor with it.
+_ABANDONED_S = 86400.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slurm(Options):
+    """Workers on the Slurm cluster that this machine can submit to."""
+
+    name: ClassVar[str] = "slurm"
+
+    def open(self, gang: str, spec: Spec) -> SlurmAllocation:
+        if spec.resources.gpu_type:
+            one_line("gpu_type", spec.resources.gpu_type)
+        if unused := sorted(spec.cluster) + ["disk_size"] * bool(spec.resources.disk_bytes):
+            notice_once(f"The Slurm back end does not use {', '.join(unused)}.")
+        with _as_launch_error():
+            home, container = self._home(), containers.choose(self, spec)
+            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for folder, other in record.records(home):
+                with contextlib.suppress(OSError):
+                    if time.time() - folder.stat().st_mtime > _ABANDONED_S and not _is_alive(folder, other):
+                        shutil.rmtree(folder, ignore_errors=True)
+            folder = home / f"{plain_name(gang)}-{secrets.token_hex(4)}"
+            folder.mkdir(mode=0o700)
+            try:
+                write_whole(folder / "key.pem", key := tls.make_key())
+                if container:
+                    containers.stage_relit(folder)
+                Record(gang, spec.inactivity_ttl_s is not None, container, digests(key)).save(folder)
+                return SlurmAllocation(self, folder)
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+
+    def find(self, gang: str, cluster: Mapping[str, Any]) -> SlurmAllocation | None:
+        with _as_launch_error():
+            for folder in sorted(self._home().glob(f"{plain_name(gang)}-{'?' * 8}/record.json")):
+                found = Record.load(folder.parent)
+                if found.gang == gang and _lasts(folder.parent, found):
+                    return SlurmAllocation(self, folder.parent)
+        return None
+
+    def lasting_gangs(self, cluster: Mapping[str, Any]) -> list[str]:
+        with _as_launch_error():
+            return sorted(
+                {found.gang for folder, found in record.records(self._home()) if _lasts(folder, found)}
+            )
+
+    def script(self, compute: Compute) -> str:
+        """The batch script that `compute` would be submitted with. Nothing is submitted or written."""
+        spec = compute.spec()
+        with _as_launch_error():
+            folder = self._home() / "GANG"
+            submitter = Submitter(self, "GANG", folder, containers.choose(self, spec))
+            return submitter.text(spec, spec.layout.workers, JobFiles(folder / "JOB"))[1]
+
+    def _home(self) -> Path:
+        """Clusters may share home directories, and each numbers its jobs for itself."""
+        if shutil.which("sbatch") is None:
+            raise LaunchError(
+                "sbatch is not on the PATH. Run this program on a Slurm cluster's login node, or choose "
+                "another back end with backend= or RELIT_BACKEND."
+            )
+        state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+        root = Path(self.folder or Path(state, "relit", "slurm")).expanduser().absolute()
+        if re.search(r"[%\\\n]", str(root)):
+            raise LaunchError(
+                f"Slurm would read the % or \\ in {root} as a pattern. Choose another with Slurm(folder=)."
+            )
+        return root / plain_name(commands.cluster_name())
+
+
+@contextlib.contextmanager
+def _as_launch_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        hint = " Choose a folder that you can write to with Slurm(folder=)." if error.filename else ""
+        raise LaunchError(f"Could not use Slurm: {error}{hint}") from None
+
+
+def _is_alive(folder: Path, gang: Record) -> bool:
+    return any(
+        ENDED not in (JobFiles(folder / job.name).names() or {ENDED}) and not commands.status(job.id).ending
+        for job in gang.jobs
+        if not job.slots or any(slot.use != record.Use.GONE for slot in job.slots)
+    )
+
+
+def _lasts(folder: Path, gang: Record) -> bool:
+    """Whether it is a lasting gang with an agent that runs, or is still to come."""
+    reports = [report for job in gang.jobs for report in JobFiles(folder / job.name).reports().values()]
+    expired = (
+        bool(reports) and all(report.code == 0 for report in reports) and all(job.slots for job in gang.jobs)
+    )
+    return gang.lasting and not expired and _is_alive(folder, gang)

@@ -1,0 +1,77 @@
+"""Slurm's states and reasons, as errors and faults. Pure."""
+
+from __future__ import annotations
+
+import re
+import signal
+
+from relit.backends.slurm import parsing
+from relit.backends.slurm.files import Report
+from relit.backends.slurm.parsing import Status
+from relit.backends.slurm.record import Job
+from relit.faults.advice import advice_for
+from relit.faults.fault import Fault, Kind
+
+ASK_FOR_LESS = "Ask for less, or choose another partition=."
+#: Reasons for which Slurm keeps a job pending, though no wait will end them, and what to change.
+_HOPELESS = {
+    r"Partition(Config|NodeLimit)|BadConstraints|MaxMemPerLimit": ASK_FOR_LESS,
+    r"PartitionTimeLimit|\w+MaxWallDurationPerJobLimit": "Ask for a shorter time=.",
+    r"InvalidAccount|AccountNotAllowed|Job's account not permitted.*": "Check account= and partition=.",
+    r"InvalidQOS|QOSNotAllowed|Job's QOS not permitted.*": "Check qos= and partition=.",
+    r"(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+": "Change the job's size, or choose another qos=.",
+    r"DependencyNeverSatisfied": "Check the --dependency flag.",
+}
+#: States in which Slurm, and not the job, is why it never started.
+BAD_LUCK = frozenset({"NODE_FAIL", "BOOT_FAIL", "PREEMPTED"})
+_TASK_FAILED = re.compile(r"^srun: error: \S+: tasks? [\d,-]+: \S", re.MULTILINE)
+
+
+def way_out(reason: str, several_partitions: bool) -> str | None:
+    """What to change if a pending job can never run. With several partitions, a reason may be about one."""
+    if several_partitions and re.search("partition|NotAllowed", reason, re.IGNORECASE):
+        return None
+    return next((advice for pattern, advice in _HOPELESS.items() if re.fullmatch(pattern, reason)), None)
+
+
+def task_failed(log: str) -> bool:
+    return bool(_TASK_FAILED.search(log))
+
+
+def fault_of(job: Job, node: str, report: Report | None, status: Status | None, log: str) -> Fault | None:
+    """Why a node's agent is gone or going. `status` is None if the controller has not been asked."""
+
+    def fault(kind: Kind, what: str, advice: str | None = None) -> Fault:
+        return Fault(kind, host=node, message=f"Slurm job {job.id} {what}", advice=advice)
+
+    notice, state = report.notice if report else None, status.state if status else None
+    # While a job is COMPLETING, squeue does not say why, and slurmstepd's line in the log does.
+    if notice == Kind.TIME_LIMIT or state in ("TIMEOUT", "DEADLINE") or "DUE TO TIME LIMIT" in log:
+        limit = f" of {parsing.duration(status.limit_s)}" if status and status.limit_s else ""
+        return fault(Kind.TIME_LIMIT, f"is at its time limit{limit}.", advice_for(Kind.TIME_LIMIT))
+    if (status and status.preempted) or "DUE TO PREEMPTION" in log:
+        return fault(Kind.PREEMPTED, "was pre-empted.", advice_for(Kind.PREEMPTED))
+    if report and report.killed_for_memory:
+        what = f"ran out of memory on {node}, and the kernel killed relit's agent there."
+        return fault(Kind.HOST_OOM, what, job.task.memory_advice)
+    if state in ("NODE_FAIL", "BOOT_FAIL") or (status and status.running and node not in status.nodes):
+        return fault(Kind.CRASH, f"lost {node}, which has failed.")
+    if "DUE TO NODE FAILURE" in log:
+        return fault(Kind.CRASH, "was ended because one of its nodes failed.")
+    if state == "CANCELLED" or (notice and state == "COMPLETING"):
+        return fault(Kind.PREEMPTED, "was cancelled, by scancel or by an administrator.")
+    if notice:
+        return fault(Kind.PREEMPTED, f"was sent SIGTERM on {node}.")
+    if report and report.code is not None:
+        code = report.code
+        how = (
+            f"was killed by signal {-code} ({signal.strsignal(-code)})"
+            if code < 0
+            else f"exited with code {code}"
+        )
+        return fault(Kind.CRASH, f"lost its agent on {node}, which {how}. {log}".strip())
+    if state == "OUT_OF_MEMORY":
+        return fault(Kind.HOST_OOM, "was killed for using too much memory.", job.task.memory_advice)
+    if status and status.ending:
+        return fault(Kind.CRASH, f"has ended ({state}). {log}".strip())
+    return None

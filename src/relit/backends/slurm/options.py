@@ -1,0 +1,136 @@
+"""The back end's options, checked when they are given."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from relit.backends.slurm import parsing
+from relit.spec.quantities import parse_seconds
+from relit.spec.spelling import unknown
+
+CONTAINERS = ("auto", "pyxis", "apptainer", "singularity", "none")
+MEMORY_FLAGS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
+_NAMED = ("partition", "account", "qos", "time", "constraint")
+_LONGEST_FLAG = 10_000
+
+#: sbatch's flags that would undo relit's own, and what to do in their place.
+_TAKEN = {
+    **{f"--{name}": f"Use {name}=." for name in _NAMED},
+    "--ntasks": "Use .distribute(workers=).",
+    **dict.fromkeys(("--cpus-per-task", "--cpus-per-gpu"), "Use Compute(cpus=)."),
+    **dict.fromkeys(
+        ("--gpus", "--gpus-per-task", "--gpus-per-node", "--gpus-per-socket", "--ntasks-per-gpu"),
+        "Use Compute(gpus=, gpu_type=).",
+    ),
+    **dict.fromkeys(("--output", "--error"), "The ranks' output comes to this program."),
+    "--requeue": "relit.Recovery asks for a new job when one is lost.",
+    "--array": "relit.sweep runs many trials.",
+    "--clusters": "Run the program on that cluster's login node.",
+    **dict.fromkeys(("--wrap", "--wait", "--test-only", "--quiet"), "Slurm().script(compute) shows the job."),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    #: As for sbatch, where a bare number is minutes; or with a unit, as in "90m" or "2d".
+    time: str | int | datetime.timedelta | None = None
+    constraint: str | None = None
+    #: The type in the site's GRES names. `Compute(gpu_type=)` wins over it.
+    gpu_type: str | None = None
+    #: Shell commands that run before the workers start, such as "module load cuda".
+    setup: Sequence[str] = ()
+    #: Any other flags of sbatch, each as "--name" or "--name=value".
+    flags: Sequence[str] = ()
+    #: What runs an `image_id`: one of CONTAINERS.
+    container: str = "auto"
+    #: More folders for a container to see, each as "path" or "outside:inside".
+    mounts: Sequence[str] = ()
+    #: False submits a job even from inside another.
+    use_allocation: bool = True
+    #: Where relit keeps each gang's files. Every node must see it.
+    folder: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        tidy: dict[str, object] = {
+            name: _texts(name, getattr(self, name)) for name in ("setup", "flags", "mounts")
+        }
+        tidy["time"] = None if self.time is None else _time_limit(self.time)
+        for name in ("partition", "account", "qos", "constraint", "gpu_type", "folder"):
+            if (value := getattr(self, name)) is not None:
+                # Accounts are often numbers, which TOML reads as such.
+                is_text = type(value) is int or isinstance(value, os.PathLike)
+                tidy[name] = one_line(name, str(value) if is_text else value)
+        for name, value in tidy.items():
+            object.__setattr__(self, name, value)
+        for flag in self.flags:
+            _check_flag(one_line("flags", flag))
+        if self.container not in CONTAINERS:
+            raise ValueError(unknown("container", str(self.container), CONTAINERS))
+        if not isinstance(self.use_allocation, bool):
+            raise TypeError(f"use_allocation must be True or False, not {self.use_allocation!r}.")
+
+    def named_flags(self) -> list[str]:
+        return [f"--{name}={getattr(self, name)}" for name in _NAMED if getattr(self, name)]
+
+    def given(self, *names: str) -> list[str]:
+        """Those of `flags` that have one of these names."""
+        return [flag for flag in self.flags if flag.partition("=")[0] in names]
+
+
+def one_line(name: str, value: object) -> str:
+    """A line break would end an #SBATCH line, and make a command of the rest."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {value!r}.")
+    if len(value) > _LONGEST_FLAG:
+        raise ValueError(f"{name} has {len(value):,} characters, and the most is {_LONGEST_FLAG:,}.")
+    if not value.strip() or re.search(r"[\x00-\x1f\x7f]", value):
+        raise ValueError(f"{name}={value!r} must be one line of text, and not empty.")
+    return value.strip()
+
+
+def _texts(name: str, value: object) -> tuple[str, ...]:
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+        raise TypeError(f"{name} must be a string or a list of strings, not {value!r}.")
+    if any("\0" in text for text in texts):
+        raise ValueError(f"{name} must not hold a NUL character.")
+    # sbatch refuses a script with Windows line ends.
+    return tuple(text.replace("\r\n", "\n") for text in texts)
+
+
+def _time_limit(value: object) -> str:
+    if isinstance(value, datetime.timedelta):
+        value = f"{value.total_seconds():f}s"
+    # TOML reads an unquoted 01:30:00 as a time of day.
+    text = value.isoformat("seconds") if isinstance(value, datetime.time) else str(value).strip()
+    if text.upper() in ("UNLIMITED", "INFINITE"):
+        return "UNLIMITED"
+    try:
+        total_s = parse_seconds("time", text) if text[-1:].isalpha() else parsing.seconds(text)
+    except ValueError:
+        total_s = None
+    if not total_s:
+        raise ValueError(
+            f"time={value!r} is not a time limit. Write it like '2h', '90m', '12:00:00' or '2-00:00:00'; "
+            "a bare whole number is minutes."
+        )
+    return parsing.duration(total_s)
+
+
+def _check_flag(flag: str) -> None:
+    name, _, value = flag.partition("=")
+    if not re.fullmatch(r"--[a-z][a-z0-9-]*", name):
+        raise ValueError(
+            f"flags has {flag!r}. Give each flag by itself in its long form, such as '--exclusive' or "
+            "'--reservation=mine'."
+        )
+    way_out = _TAKEN["--gpus"] if name == "--gres" and parsing.gpus(value) else _TAKEN.get(name)
+    if way_out:
+        raise ValueError(f"flags has {flag!r}, which relit must decide itself. {way_out}")

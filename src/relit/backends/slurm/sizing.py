@@ -1,0 +1,164 @@
+"""What to ask Slurm for, and where workers go in what it gave. Pure.
+
+A job has a task for each worker, so that Slurm may lay them out over whichever nodes have room. Workers
+with a fraction of a GPU are asked for a GPU's worth at a time.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from relit.backends.slurm.options import MEMORY_FLAGS, Options
+from relit.backends.slurm.parsing import Node
+from relit.faults.errors import LaunchError
+from relit.spec.placement import workers_per_gpu
+from relit.spec.quantities import format_bytes
+from relit.spec.spec import Spec
+
+MIB = 1 << 20
+#: For the agent, the template and the ranks' own copies of its pages.
+_ROOM_MIB = 1024
+
+
+@dataclass(frozen=True)
+class Task:
+    """One task of a job."""
+
+    workers: int
+    cpus: int
+    gpus: int
+    gpu_type: str | None = None
+    #: None where the user's own flag, or the allocation, decides.
+    memory_mib: int | None = None
+    #: Which setting that comes from, and what it is.
+    memory_origin: str = ""
+
+    @property
+    def memory_advice(self) -> str:
+        return f"The Slurm job's host memory ran out, not the GPU's. Raise {self.memory_origin}; or use less."
+
+    def count_for(self, workers: int) -> int:
+        return math.ceil(workers / self.workers)
+
+    def flags(self, workers: int) -> list[str]:
+        flags = [f"--ntasks={self.count_for(workers)}", f"--cpus-per-task={self.cpus}"]
+        if self.gpus:
+            flags.append(f"--gpus-per-task={f'{self.gpu_type}:' if self.gpu_type else ''}{self.gpus}")
+        if self.memory_mib:
+            # --mem is for a node, and how many tasks a node will get is not known.
+            unit, count = ("gpu", self.gpus) if self.gpus else ("cpu", self.cpus)
+            flags.append(f"--mem-per-{unit}={math.ceil(self.memory_mib / count)}M")
+        return flags
+
+    def describe(self, workers: int) -> str:
+        memory = f", {format_bytes(self.memory_mib * MIB)} of memory" if self.memory_mib else ""
+        gpus = f", {self.gpus} {f'{self.gpu_type} ' if self.gpu_type else ''}GPU(s)" if self.gpus else ""
+        return f"{self.count_for(workers)} task(s), each with {self.cpus} CPU(s){gpus}{memory}"
+
+
+def _bare_task(spec: Spec, gpu_type: str | None = None) -> Task:
+    wanted = spec.resources
+    workers = workers_per_gpu(wanted.gpus) if 0 < wanted.gpus < 1 else 1
+    cpus = math.ceil((wanted.cpus or spec.layout.num_proc) * workers)
+    return Task(workers, cpus, math.ceil(wanted.gpus), gpu_type)
+
+
+def _stated_memory(spec: Spec) -> tuple[int, str] | None:
+    """A worker's memory in MiB, and the setting that decided it."""
+    wanted = spec.resources
+    size = wanted.host_limit_bytes or wanted.memory_bytes
+    if size is None:
+        return None
+    origin = f"memory= in relit.Compute, now {format_bytes(size)} a worker"
+    if size != wanted.memory_bytes:
+        limit = format_bytes(wanted.memory_limit_bytes or 0)
+        origin = f"memory_limit= in relit.Compute, now {limit}, for which a worker got {format_bytes(size)}"
+    return math.ceil(size / MIB), origin
+
+
+def candidates(options: Options, nodes: Sequence[Node], default_partition: str | None) -> list[Node]:
+    """The nodes that a job may get. Only a plain `a&b` or `a|b` constraint narrows them."""
+    partitions = set((options.partition or default_partition or "").split(","))
+    chosen = [node for node in nodes if partitions.intersection(node.partitions)]
+    if re.fullmatch(r"[\w.&|-]+", constraint := options.constraint or ""):
+        either = [set(choice.split("&")) for choice in constraint.split("|")]
+        chosen = [node for node in chosen if any(needs <= set(node.features) for needs in either)] or chosen
+    return chosen
+
+
+def task_for(spec: Spec, options: Options, likely: Sequence[Node], everywhere: Sequence[Node]) -> Task:
+    """What is not stated is the task's share of a node: of the poorest, so that it fits on any."""
+    bare = _bare_task(spec, spec.resources.gpu_type or options.gpu_type)
+
+    def shares(nodes: Sequence[Node]) -> list[tuple[int, int]]:
+        if not bare.gpus:
+            return [(bare.cpus, node.memory_mib * bare.cpus // node.cpus) for node in nodes if node.cpus]
+        return [
+            (node.cpus * bare.gpus // node.gpu_count(), node.memory_mib * bare.gpus // node.gpu_count())
+            for node in nodes
+            if node.gpu_count(bare.gpu_type) >= bare.gpus
+        ]
+
+    # A site may route a job to a partition that fits it.
+    known = shares(likely) or shares(everywhere)
+    cpus = bare.cpus if spec.resources.cpus or not known else max(1, min(cpus for cpus, _ in known))
+    memory_mib: int | None
+    if own := options.given(*MEMORY_FLAGS):
+        if spec.resources.memory_bytes:
+            raise LaunchError(f"Both memory= and the Slurm flag {own[0]} are given. Leave one out.")
+        memory_mib, origin = None, f"the Slurm flag {own[0]}"
+    elif stated := _stated_memory(spec):
+        memory_mib, origin = stated[0] * bare.workers, stated[1]
+    elif everywhere:
+        memory_mib = min((memory for _, memory in known), default=_ROOM_MIB)
+        why = f"the node's share for its {'GPUs' if bare.gpus else 'CPUs'}"
+        if not bare.gpus and memory_mib < _ROOM_MIB:
+            memory_mib, why = _ROOM_MIB, "the least that relit asks for"
+        # Whole MiB for each GPU or CPU, so that the shares add up to no more than the node.
+        memory_mib = max(1, memory_mib - memory_mib % (bare.gpus or cpus))
+        each = format_bytes(memory_mib * MIB / bare.workers)
+        origin = f"memory= in relit.Compute, which is not set, so that a worker got {each} ({why})"
+    else:
+        raise LaunchError("This Slurm does not show its nodes' sizes, so give memory= to relit.Compute.")
+    return Task(bare.workers, cpus, bare.gpus, bare.gpu_type, memory_mib, origin)
+
+
+def task_inside(spec: Spec, job_id: str, shares: Sequence[Node]) -> Task:
+    """In the user's allocation, workers share its memory, unless a limit needs Slurm to enforce it."""
+    bare = _bare_task(spec)
+    cpus = bare.cpus if spec.resources.cpus else 0
+    if bare.gpus and spec.resources.memory_limit_bytes and (stated := _stated_memory(spec)):
+        return Task(bare.workers, cpus, bare.gpus, None, stated[0] * bare.workers, stated[1])
+    least = format_bytes(min((share.memory_mib for share in shares), default=0) * MIB)
+    origin = f"--mem of the sbatch or salloc that made job {job_id}, now {least} a node"
+    return Task(bare.workers, cpus, bare.gpus, None, None, origin)
+
+
+def describe(nodes: Sequence[Node]) -> str:
+    def shape(node: Node) -> str:
+        gpus = "".join(f", {count} {kind} GPU(s)".replace("  ", " ") for kind, count in node.gpus.items())
+        return f"{node.cpus} CPU(s){gpus or ', no GPU'} and {format_bytes(node.memory_mib * MIB)}"
+
+    shapes = collections.Counter(map(shape, nodes)).most_common(5)
+    return "; ".join(f"{count} node(s) with {text}" for text, count in shapes) or "no nodes"
+
+
+def lay_out(task: Task, count: int, free: Sequence[Node], *, spread: bool) -> Mapping[str, int] | None:
+    """How many of `count` tasks each node gets, or None if they do not fit."""
+
+    def room(node: Node) -> int:
+        by_gpus = node.gpu_count() // task.gpus if task.gpus else count
+        return min(count, by_gpus, node.cpus // task.cpus if task.cpus else count)
+
+    rooms = {node.name: room(node) for node in free}
+    if sum(rooms.values()) < count:
+        return None
+    if spread:
+        turns = [name for turn in range(max(rooms.values())) for name in rooms if rooms[name] > turn]
+    else:
+        turns = [name for name in sorted(rooms, key=lambda name: -rooms[name]) for _ in range(rooms[name])]
+    return collections.Counter(turns[:count])

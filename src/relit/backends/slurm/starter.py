@@ -1,0 +1,100 @@
+"""What the batch script runs: it starts a keeper on each node, and watches the job's time limit.
+
+Each step has one task a node, and sees all that the job has there; the client shares that out. Slurm's own
+binding of GPUs to tasks differs between versions, and in 22.05 `--gpu-bind=none` hides them all.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+from relit.backends.slurm import commands
+from relit.backends.slurm.files import ENDED, STOP, JobFiles, Launch
+
+#: A limit can be changed, and time spent suspended moves its end.
+_RECHECK_S = 300.0
+#: For the keepers to see the order to stop, and tidy up.
+_PATIENCE_S = 4.0
+
+
+def main(folder: str) -> None:
+    files = JobFiles(folder)
+    launch, job_id = files.launch(), os.environ["SLURM_JOB_ID"]
+    # The keepers get Slurm's signals too. If this process ended, so would their time to commit.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda *_: None)
+    check_at = _announce_time_limit(files, job_id, launch.warning_s)
+    # srun would take the job's own variables, such as SLURM_GPUS_PER_TASK, for options of each step.
+    environment = commands.environment_without("SLURM_", "SRUN_") | {"SLURM_OOM_KILL_STEP": "0"}
+    steps = {subprocess.Popen(command, env=environment): nodes for nodes, command in _steps(launch, job_id)}
+    stop_at = math.inf
+    while any(step.poll() is None for step in steps) and time.monotonic() < stop_at:
+        time.sleep(0.2)
+        names = files.names()
+        failed = [nodes for step, nodes in steps.items() if step.poll()]
+        if names is None or STOP in names:
+            stop_at = min(stop_at, time.monotonic() + _PATIENCE_S)
+        elif failed and any(files.reports().keys().isdisjoint(nodes) for nodes in failed):
+            # A step never began, so the gang will never be whole.
+            files.mark(STOP)
+        elif time.time() > check_at:
+            check_at = _announce_time_limit(files, job_id, launch.warning_s)
+    for step in steps:
+        step.terminate()
+    for step in steps:
+        try:
+            step.wait(_PATIENCE_S)
+        except subprocess.TimeoutExpired:
+            step.kill()
+    files.mark(ENDED)
+    sys.exit(any(step.returncode for step in steps))
+
+
+def _steps(launch: Launch, job_id: str) -> Iterator[tuple[list[str], list[str]]]:
+    """The nodes and the command of each step. Nodes with equal shares have one between them."""
+    alike: dict[tuple[int, int], list[str]] = collections.defaultdict(list)
+    shares = commands.shares(job_id)
+    for share in shares:
+        if launch.nodes is None or share.name in launch.nodes:
+            gpus = share.gpu_count() if launch.uses_gpus else 0
+            alike[gpus, (launch.nodes or {}).get(share.name, 0)].append(share.name)
+    for (gpus, memory_mib), nodes in alike.items():
+        others = sorted({share.name for share in shares}.difference(nodes))
+        command = [
+            "srun",
+            f"--jobid={job_id}",
+            "--job-name=relit",
+            f"--nodelist={','.join(nodes)}",
+            # 22.05 refuses a step for the lack of GPUs on nodes that it does not even name.
+            *([f"--exclude={','.join(others)}"] if others else []),
+            f"--nodes={len(nodes)}",
+            f"--ntasks={len(nodes)}",
+            "--ntasks-per-node=1",
+            f"--gres={f'gpu:{gpus}' if gpus else 'none'}",
+            f"--mem={memory_mib}M",
+            *("--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=none"),
+            # The other nodes go on when one fails, or ends first.
+            *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
+        ]
+        yield nodes, [*command, *launch.srun_flags, *launch.keeper]
+
+
+def _announce_time_limit(files: JobFiles, job_id: str, warning_s: float) -> float:
+    """Returns when to look again. sbatch's --signal may come a minute early, and cannot be added later."""
+    with contextlib.suppress(OSError):
+        status = commands.status(job_id)
+        if status.left_s is None or status.limit_s is None:
+            files.write_warning_time(math.inf)
+            return time.time() + _RECHECK_S
+        wait_s = status.left_s - min(warning_s, status.limit_s / 2)
+        files.write_warning_time(time.time() + wait_s)
+        return time.time() + (min(_RECHECK_S, wait_s - 5) if wait_s > 10 else _RECHECK_S)
+    return time.time() + 30

@@ -1,0 +1,254 @@
+"""Starting one job for some of a gang's workers: by sbatch, or in the allocation that this program is in."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import os
+import secrets
+import shutil
+import subprocess
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from relit.backends.slurm import causes, commands, containers, record, script, sizing
+from relit.backends.slurm.files import ENDED, JobFiles, Launch, write_whole
+from relit.backends.slurm.options import Options
+from relit.backends.slurm.parsing import Node
+from relit.backends.slurm.record import Job, Slot, Use
+from relit.backends.slurm.sizing import Task
+from relit.faults.errors import LaunchError
+from relit.faults.kubetorch import ResourceNotAvailableError
+from relit.spec.spec import Spec
+
+#: How long agents wait for a client whose host has gone, janitor and all.
+_WINDOW_S = 300.0
+#: sbatch's variables for what relit decides. Those for the site's choices, such as SBATCH_ACCOUNT, stay.
+_OVERRULED = tuple(
+    f"SBATCH_{name}"
+    for name in ("ARRAY", "CLUSTERS", "CPUS", "ERROR", "GPUS", "GRES", "MEM_PER", "REQUEUE", "TRES", "WAIT")
+)
+_CLAIMS = threading.Lock()
+
+
+class Submitter:
+    def __init__(self, options: Options, gang: str, folder: Path, container: str | None) -> None:
+        self._options, self._gang, self._folder, self._container = options, gang, folder, container
+        #: The scripts that this process runs itself, by job.
+        self.scripts: dict[str, subprocess.Popen[bytes]] = {}
+
+    @functools.cached_property
+    def _cluster(self) -> tuple[list[Node], list[Node], dict[str, dict[str, str]]]:
+        """The nodes that a job is likely to get, all nodes, and the partitions."""
+        nodes, partitions = commands.nodes(), commands.partitions()
+        default = next((name for name, row in partitions.items() if row.get("Default") == "YES"), None)
+        likely = sizing.candidates(self._options, nodes, os.environ.get("SBATCH_PARTITION") or default)
+        return likely, nodes, partitions
+
+    def task(self, spec: Spec) -> Task:
+        return sizing.task_for(spec, self._options, *self._cluster[:2])
+
+    def refusal(self, task: Task, workers: int, words: str, way_out: str = "") -> LaunchError:
+        """Slurm's own words, with what was asked for and what there is."""
+        likely, _, partitions = self._cluster
+        asked = " ".join([*self._options.named_flags(), *self._options.flags])
+        if "partition" in words.lower() and not likely:
+            there = f"The partitions are {', '.join(partitions)}."
+        else:
+            names = {name for node in likely for name in node.partitions}
+            names &= {*(self._options.partition or "").split(",")} if self._options.partition else names
+            limits = [
+                f"{name} allows {partitions[name].get('MaxTime')}"
+                for name in sorted(names & partitions.keys())
+            ]
+            there = f"The partition has {sizing.describe(likely)}."
+            there += f" As for time, {', '.join(limits)}." if "time" in words.lower() else ""
+        too_large = "configuration" in words or "satisfied" in words
+        way_out = way_out or (causes.ASK_FOR_LESS if too_large else "")
+        message = (
+            f"{words} It asked for {task.describe(workers)}{f', with {asked}' if asked else ''}. "
+            f"{there} {way_out}"
+        )
+        return (ResourceNotAvailableError if way_out == causes.ASK_FOR_LESS else LaunchError)(message.strip())
+
+    def text(
+        self, spec: Spec, workers: int, files: JobFiles, exclude: Collection[str] = ()
+    ) -> tuple[list[str], str]:
+        """sbatch's flags, and the script that has them too."""
+        flags = script.sbatch_flags(self._options, self._gang, self.task(spec), workers, files, exclude)
+        prepare = containers.wrap(self._container, self._options, spec, files.folder).prepare
+        return flags, script.render(flags, self._options.setup, prepare, files)
+
+    def submit(self, spec: Spec, workers: int, exclude: Collection[str]) -> Job:
+        """Raises LaunchError if Slurm refuses, and OSError if it cannot be asked."""
+        task = self.task(spec)
+        with self._new_folder(spec, task, None) as files:
+            flags, text = self.text(spec, workers, files, exclude)
+            write_whole(files.script, text)
+            complaint = _sbatch(flags, files)
+            if (job_id := files.job_id()) is None:
+                if commands.is_outage(complaint):
+                    raise OSError(complaint)
+                raise self.refusal(task, workers, f"Slurm refused the job: {complaint.rstrip('.')}.")
+            return Job(files.folder.name, job_id, False, workers, task)
+
+    def enclosing_job(self, spec: Spec) -> str | None:
+        """The allocation that this program is in, if workers are to go there."""
+        job_id = os.environ.get("SLURM_JOB_ID")
+        if not job_id or not self._options.use_allocation:
+            return None
+        status = commands.status(job_id)
+        margin_s = min(_warning_s(spec), (status.limit_s or 0) / 2) + 2
+        if status.running and not status.ending and (status.left_s is None or status.left_s > margin_s):
+            return job_id
+        if status.nodes and "SLURMD_NODENAME" in os.environ:
+            raise LaunchError(
+                f"Slurm job {job_id} is ending, and this program with it. Submit it again: a TrainState with "
+                "path= goes on from its last commit. Run from a login node, relit does that by itself."
+            )
+        return None
+
+    @contextlib.contextmanager
+    def start_inside(self, job_id: str, spec: Spec, workers: int, avoid: Collection[str]) -> Iterator[Job]:
+        """No other gang can claim a part of the allocation until the block, which records this one, ends."""
+        shares = commands.shares(job_id)
+        task = sizing.task_inside(spec, job_id, shares)
+        with _CLAIMS, open(self._folder.parent / ".claims", "a") as lock:
+            # Some shared file systems have no locks.
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            usable = [share for share in shares if share.name not in avoid]
+            taken = self._claimed(job_id)
+            slots = slots_in(usable, taken, task, workers, spread=not task.gpus)
+            if slots is None:
+                raise _too_small(job_id, usable, taken, spec, workers)
+            memory = {slot.node: (task.memory_mib or 0) * task.count_for(slot.capacity) for slot in slots}
+            with self._new_folder(spec, task, memory) as files:
+                prepare = containers.wrap(self._container, self._options, spec, files.folder).prepare
+                write_whole(files.script, script.render([], self._options.setup, prepare, files))
+                with open(files.log, "wb") as log:
+                    self.scripts[files.folder.name] = subprocess.Popen(
+                        ["bash", str(files.script)],
+                        stdin=subprocess.DEVNULL,
+                        stdout=log,
+                        stderr=log,
+                        start_new_session=True,
+                    )
+            yield Job(files.folder.name, job_id, True, workers, task, slots)
+
+    def _claimed(self, job_id: str) -> list[Slot]:
+        return [
+            slot
+            for folder, other in record.records(self._folder.parent)
+            for job in other.jobs
+            if job.id == job_id and ENDED not in (JobFiles(folder / job.name).names() or {ENDED})
+            for slot in job.slots
+            if slot.use != Use.GONE
+        ]
+
+    @contextlib.contextmanager
+    def _new_folder(self, spec: Spec, task: Task, nodes: dict[str, int] | None) -> Iterator[JobFiles]:
+        files = JobFiles(self._folder / f"job-{secrets.token_hex(4)}")
+        files.folder.mkdir(mode=0o700)
+        try:
+            wrapping = containers.wrap(self._container, self._options, spec, files.folder)
+            ttl_s = spec.inactivity_ttl_s
+            launch = Launch(
+                wrapping.keeper,
+                wrapping.srun_flags,
+                uses_gpus=bool(task.gpus),
+                nodes=nodes,
+                key_file=str(self._folder / "key.pem"),
+                warning_s=_warning_s(spec),
+                client_window_s=None if ttl_s else _WINDOW_S,
+                lead_window_s=max(_WINDOW_S, ttl_s or 0),
+                memory_advice=task.memory_advice,
+            )
+            files.write_launch(launch)
+            yield files
+        except BaseException:
+            with contextlib.suppress(OSError):
+                commands.cancel([job_id] if (job_id := files.job_id()) else [])
+            shutil.rmtree(files.folder, ignore_errors=True)
+            raise
+
+
+def slots_in(
+    shares: Sequence[Node], taken: Sequence[Slot], task: Task, workers: int, *, spread: bool
+) -> list[Slot] | None:
+    """Places for workers in what is left of a job, or None if there is too little."""
+    free, free_gpus = [], {}
+    for share in shares:
+        here = [slot for slot in taken if slot.node == share.name]
+        gpus = free_gpus[share.name] = sorted(
+            set(range(share.gpu_count())).difference(*(slot.gpus for slot in here))
+        )
+        cpus = max(0, share.cpus - sum(slot.cpus for slot in here))
+        free.append(dataclasses.replace(share, cpus=cpus, gpus={"": len(gpus)}))
+    layout = sizing.lay_out(task, task.count_for(workers), free, spread=spread)
+    if layout is None:
+        return None
+    slots = []
+    for node, tasks in layout.items():
+        capacity = tasks * task.workers
+        slots.append(
+            Slot(
+                node,
+                min(capacity, workers),
+                capacity,
+                tasks * task.cpus,
+                free_gpus[node][: tasks * task.gpus],
+            )
+        )
+        workers -= slots[-1].workers
+    return slots
+
+
+def _too_small(job_id: str, shares: list[Node], taken: list[Slot], spec: Spec, workers: int) -> LaunchError:
+    gpus, cpus = sum(len(slot.gpus) for slot in taken), sum(slot.cpus for slot in taken)
+    in_use = f", of which relit already uses {gpus} GPU(s) and {cpus} CPU(s)" if taken else ""
+    wanted = f"gpus={spec.resources.gpus:g}" + (
+        f" and cpus={spec.resources.cpus:g}" if spec.resources.cpus else ""
+    )
+    return ResourceNotAvailableError(
+        f"This program is inside Slurm job {job_id}, which has {sizing.describe(shares)}{in_use}. That is "
+        f"too little for {workers} worker(s) with {wanted}. Ask for less, make a larger allocation, or "
+        "let relit submit its own job with Slurm(use_allocation=False)."
+    )
+
+
+def _sbatch(flags: list[str], files: JobFiles) -> str:
+    """Returns its complaints. The flags are on the command line too, where SBATCH_ variables cannot win."""
+    environment = commands.environment_without("SLURM_", "SLURMD_", "CUDA_VISIBLE_DEVICES", *_OVERRULED)
+    with open(files.receipt, "wb") as receipt:
+        process = subprocess.Popen(
+            ["sbatch", "--parsable", *flags, str(files.script)],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=receipt,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+    try:
+        complaint = process.communicate(timeout=commands.TIMEOUT_S)[1].decode(errors="replace")
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(f"sbatch gave no answer in {commands.TIMEOUT_S:g} s.") from None
+    except KeyboardInterrupt:
+        # Only once the id has come can the job be cancelled.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+        raise
+    finally:
+        process.kill()
+        process.wait()
+    return "; ".join(
+        line.removeprefix("sbatch: ").removeprefix("error: ") for line in complaint.strip().splitlines()
+    )
+
+
+def _warning_s(spec: Spec) -> float:
+    """The grace period, and time for the agents to hand over what was committed."""
+    return spec.grace_period_s + 10

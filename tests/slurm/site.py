@@ -1,0 +1,30 @@
+"""The Slurm testbed as a place to run the contract suite."""
+
+import signal
+
+import relit
+from tests.slurm import cluster
+
+
+class Site:
+    """The contract takes one worker away at a time. Faults of whole jobs and nodes are in test_faults.py."""
+
+    name = "slurm"
+
+    def __init__(self):
+        cluster.require()
+        self.environment = {"RELIT_BACKEND": "slurm"}
+
+    def compute(self, **keywords):
+        backend = relit.Slurm(flags=["--ntasks-per-node=1"])
+        return relit.Compute(**{"cpus": 1, "backend": backend, **keywords})
+
+    def lose(self, remote, worker):
+        cluster.agent_of(remote, worker).send_signal(signal.SIGKILL)
+
+    def preempt(self, remote, worker):
+        """Slurm gives its notice to the task, which is the agent's parent."""
+        cluster.agent_of(remote, worker).parent().send_signal(signal.SIGTERM)
+
+    def leftovers(self):
+        return cluster.leftovers()
