@@ -86,7 +86,8 @@ class SlurmAllocation:
 
     def poll(self) -> Progress:
         with self.holdings.editing():
-            before, waits = self.holdings.workers(), []
+            before = self.holdings.workers()
+            waits: list[Wait] = []
             self.poll_interval_s = min(2.0, max(0.1, (time.monotonic() - self._started_at) / 50))
             for job in list(self.holdings.record.jobs):
                 with self._unless_spare(job.workers):
