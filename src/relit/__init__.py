@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from relit.frameworks.base import Stack as Stack
     from relit.frameworks.registry import register_framework as register_framework
     from relit.policies.recovery import Recovery as Recovery
+    from relit.policies.sweep import Trial as Trial
+    from relit.policies.sweep import sweep as sweep
     from relit.rank.context import context as context
 
 #: One line for each module, so that additions do not collide.
@@ -64,6 +66,7 @@ _NAMES = {
     "frameworks.registry": "register_framework",
     "gang.gang": "GangEnded",
     "policies.recovery": "Recovery",
+    "policies.sweep": "Trial sweep",
     "rank.context": "context",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}

@@ -55,6 +55,8 @@ class Gang:
         self.lost: dict[str, Fault] = {}
         self.line: Line | None = None
         self.owner_pid = os.getpid()
+        #: While it waits for the back end to grant more workers: how many it holds.
+        self.mustered: int | None = None
         self._released = False
         self._changing = threading.RLock()
         #: The latest plan that this client made or found. Until `_adopted`, the lead may not have it.
@@ -224,6 +226,7 @@ class Gang:
                 if resize or not self.is_whole:
                     self._discard_lost()
                     hosts = muster(self.allocation, self.spec, self._avoid, wait_s, self._while_waiting)
+                    self.mustered = None
                 newcomers = {host.id for host in hosts} - {host.id for host in self._plan.hosts}
                 try:
                     return self._adopt(hosts)
@@ -239,6 +242,7 @@ class Gang:
                             f"The workers started and cannot be used. {reason}"
                         ) from None
         finally:
+            self.mustered = None
             self._let_go_of_held()
 
     def _explain(self, host: Host) -> Fault:
@@ -268,6 +272,7 @@ class Gang:
 
     def _while_waiting(self, hosts: list[Host], waited_s: float) -> None:
         self._check_alive()
+        self.mustered = sum(len(host.workers) for host in hosts)
         known = {host.id for host in self._plan.hosts} if self.line and not self.line.ended else set()
         for host in hosts if waited_s > _HOLD_AFTER_S else ():
             if host.id not in known and host.id not in self._held:

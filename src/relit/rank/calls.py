@@ -10,6 +10,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from relit.rank import coroutines, failures, host, memory
@@ -87,7 +88,7 @@ class Calls:
                 _raise_in(thread, Interrupted)
 
     def _context(self, message: Message) -> Context:
-        place = self.place
+        place, trial = self.place, message.get("trial")
         return Context(
             place.rank,
             place.world_size,
@@ -95,6 +96,8 @@ class Calls:
             message["call"],
             message["number"],
             "probe" in message,
+            trial and trial["id"],
+            Path(trial["path"]) if trial and os.path.isdir(trial["path"] or "") else None,
         )
 
     def _run(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import os
+from pathlib import Path
 
 
 class Life:
@@ -25,6 +26,9 @@ class Context:
     attempt: int = 0
     #: True in a call made by `find_batch_size`.
     probe: bool = False
+    #: In a trial of `sweep`: a name that no other trial has, and its own folder if this rank can see one.
+    trial: str | None = None
+    trial_path: Path | None = None
 
     def heartbeat(self) -> None:
         """Say that this rank is making progress, so that a long quiet stretch is not taken for a hang."""

@@ -1,0 +1,141 @@
+"""Showing a sweep: a live table in a terminal, and elsewhere a line for each trial and a table at the end."""
+
+from __future__ import annotations
+
+import contextlib
+import reprlib
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.file_proxy import FileProxy
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from relit.faults.errors import RemoteError
+from relit.faults.remote import text_of
+from relit.policies.sweep.trial import Supply, Trial
+from relit.spec.notices import notice
+
+_MOST_ROWS = 100
+#: The title, the heading and the caption, and some room for the ranks' output.
+_OTHER_LINES = 10
+_STYLES = {"running": "cyan", "finished": "green", "failed": "red", "skipped": "dim", "waiting": "dim"}
+
+
+class _AboveTable(FileProxy):
+    def isatty(self) -> bool:
+        """Nothing else can be redrawn in place, so the ranks' progress bars are to come as lines."""
+        return False
+
+
+class Board:
+    def __init__(self, title: str, supply: Supply, *, distributed: bool) -> None:
+        self._title, self._supply, self._distributed = title, supply, distributed
+        # Users' text is never read as markup.
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self._is_live = self._console.is_interactive or self._console.is_jupyter
+        self._lock = threading.Lock()
+        self._total = sum(trial.skipped for trial in supply.trials) + supply.left
+        self._running: dict[Trial, tuple[str, float]] = {}
+        self._ended = dict.fromkeys(trial for trial in supply.trials if trial.skipped)
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        try:
+            with contextlib.ExitStack() as stack:
+                if self._is_live:
+                    stack.enter_context(self._live_table())
+                    if sys.stdout and sys.stdout.isatty():
+                        stack.enter_context(
+                            contextlib.redirect_stdout(_AboveTable(self._console, sys.stdout))
+                        )
+                yield
+        finally:
+            if self._total:
+                if not self._is_live:
+                    self._console.width = 160
+                self._console.print(self._table(_MOST_ROWS))
+
+    def started(self, trial: Trial, gang: str) -> None:
+        with self._lock:
+            self._running[trial] = (gang, time.monotonic())
+        if not self._is_live:
+            notice(f"Trial {trial.number} ({_config(trial)}) runs on {gang}.")
+
+    def returned(self, trial: Trial) -> None:
+        with self._lock:
+            self._running.pop(trial, None)
+
+    def finished(self, trial: Trial) -> None:
+        with self._lock:
+            self._running.pop(trial, None)
+            self._ended[trial] = None
+        if not self._is_live:
+            notice(
+                f"Trial {trial.number} {self._state(trial)} in {trial.seconds:.1f} s: {self._outcome(trial)}"
+            )
+
+    def _live_table(self) -> Live:
+        return Live(
+            console=self._console,
+            get_renderable=lambda: self._table(max(3, self._console.height - _OTHER_LINES)),
+            transient=True,
+            redirect_stdout=False,
+        )
+
+    def _table(self, most_rows: int) -> Table:
+        with self._lock:
+            running, ended = dict(self._running), list(self._ended)
+        # Where not all fit: those that run, then the latest to end, then the next to start.
+        upcoming = self._supply.trials[: len(ended) + len(running) + most_rows]
+        rows = list(dict.fromkeys([*running, *ended[: -most_rows - 1 : -1], *upcoming]))[:most_rows]
+        failed = sum(trial.error is not None for trial in ended)
+        counts = f"{len(ended) - failed} finished, {failed} failed, {len(running)} running, of {self._total}"
+        table = Table(
+            title=Text(f"{self._title}: {counts}"), title_justify="left", box=None, min_width=len(counts) + 44
+        )
+        table.add_column("trial", justify="right", min_width=5)
+        table.add_column("state", min_width=8)
+        table.add_column("seconds", justify="right", min_width=7)
+        table.add_column("config")
+        table.add_column("outcome")
+        for trial in sorted(rows, key=lambda trial: trial.number):
+            state, seconds, outcome = self._state(trial), trial.seconds, ""
+            if trial in running:
+                state, seconds, outcome = "running", time.monotonic() - running[trial][1], running[trial][0]
+            elif state != "waiting":
+                outcome = self._outcome(trial)
+            cells = [Text(each, no_wrap=True, overflow="ellipsis") for each in (_config(trial), outcome)]
+            table.add_row(
+                str(trial.number), Text(state, _STYLES[state]), f"{seconds:.1f}" if seconds else "", *cells
+            )
+        return table
+
+    def _state(self, trial: Trial) -> str:
+        if trial not in self._ended:
+            return "waiting"
+        return "skipped" if trial.skipped else "failed" if trial.error else "finished"
+
+    def _outcome(self, trial: Trial) -> str:
+        error, result = trial.error, trial.result
+        if error is None:
+            return _brief(result[0] if self._distributed and isinstance(result, list) else result)
+        if isinstance(error, RemoteError) and error.fault.message:
+            return _one_line(f"{error.fault.kind}: {error.fault.message}".removeprefix("other: "))
+        return _one_line(f"{type(error).__name__}: {text_of(error)}")
+
+
+def _config(trial: Trial) -> str:
+    return _one_line(", ".join(f"{name}={_brief(value)}" for name, value in trial.config.items()))
+
+
+def _brief(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else _one_line(reprlib.repr(value))
+
+
+def _one_line(text: str) -> str:
+    return "".join(each if each.isprintable() else " " for each in text[:200])

@@ -1,0 +1,60 @@
+"""Trials from a list of configs."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from relit.gang.calls import encode_arguments
+from relit.policies.sweep.ledger import Ledger
+from relit.policies.sweep.trial import Trial
+
+MOST_TRIALS = 100_000
+
+
+def read_configs(configs: Any, signature: inspect.Signature | None) -> list[Mapping[str, Any]]:
+    if isinstance(configs, Mapping | str | bytes) or not isinstance(configs, Iterable):
+        raise TypeError(
+            f"configs must be a list of dicts, such as [{{'lr': 0.1}}, {{'lr': 0.01}}], or an Optuna study, "
+            f"not {configs!r:.200}."
+        )
+    listed = list(itertools.islice(configs, MOST_TRIALS + 1))
+    if len(listed) > MOST_TRIALS:
+        raise ValueError(f"A sweep takes at most {MOST_TRIALS:,} configs. Split it into several.")
+    for number, config in enumerate(listed):
+        check_config(config, number, signature)
+    return listed
+
+
+def check_config(config: object, number: int, signature: inspect.Signature | None) -> None:
+    if not isinstance(config, Mapping) or not all(isinstance(name, str) for name in config):
+        raise TypeError(f"Config {number} must be a dict of the function's keywords, not {config!r:.200}.")
+    try:
+        if signature:
+            signature.bind_partial(**config)
+            signature.bind(**config)
+        encode_arguments(dict(config))
+    except TypeError as error:
+        raise TypeError(f"Config {number} does not fit the function: {error}") from None
+
+
+class Listed:
+    def __init__(self, configs: list[Mapping[str, Any]], ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.trials = [ledger.new_trial(config, number) for number, config in enumerate(configs)]
+        for trial in self.trials:
+            ledger.restore(trial)
+        self._waiting = collections.deque(trial for trial in self.trials if not trial.skipped)
+
+    @property
+    def left(self) -> int:
+        return len(self._waiting)
+
+    def take(self) -> Trial:
+        return self._waiting.popleft()
+
+    def finish(self, trial: Trial) -> None:
+        self._ledger.keep(trial)

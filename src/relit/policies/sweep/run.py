@@ -1,0 +1,82 @@
+"""`relit.sweep`: its arguments, checked before anything starts."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from relit.api.compute import Compute
+from relit.api.remote import Fn
+from relit.gang.freezing import check_sendable
+from relit.policies.recovery import Recovery
+from relit.policies.sweep.board import Board
+from relit.policies.sweep.lane import Lane
+from relit.policies.sweep.ledger import open_ledger
+from relit.policies.sweep.listed import Listed, read_configs
+from relit.policies.sweep.scheduler import Scheduler
+from relit.policies.sweep.trial import Supply, Trial
+from relit.spec.quantities import parse_count
+
+if TYPE_CHECKING:
+    import optuna
+
+    from relit.policies.sweep.study import Space
+
+
+def sweep(
+    function: Callable[..., Any],
+    configs: Iterable[Mapping[str, Any]] | optuna.Study,
+    compute: Compute,
+    *,
+    parallel: int = 1,
+    recovery: Recovery | None = None,
+    path: str | os.PathLike[str] | None = None,
+    space: Space | None = None,
+    n_trials: int | None = None,
+) -> list[Trial]:
+    """Call `function(**config)` for each config, on up to `parallel` gangs of `compute` each.
+
+    Returns one `Trial` for each config, in order. A trial's fault is its `error`, and is not raised.
+
+    Args:
+        configs: Dicts of keywords, or an Optuna study, which is told rank 0's result.
+        recovery: Applied to each trial by itself.
+        path: A folder that keeps the outcomes. A rerun skips the trials that finished.
+        space: For a study: a function from an Optuna trial to a config, or a dict of Optuna's
+            distributions and fixed values.
+        n_trials: For a study: how many trials, those that finished under `path` included.
+    """
+    if function is None:
+        raise TypeError("sweep takes a function first, not None.")
+    if not isinstance(compute, Compute):
+        raise TypeError(f"sweep takes a Compute third, not {compute!r:.200}.")
+    if recovery is not None and not isinstance(recovery, Recovery):
+        raise TypeError(f"recovery must be a relit.Recovery(...), not {recovery!r}.")
+    parallel = parse_count("parallel", parallel)
+    model = Fn(function).to(compute, recovery=recovery, dryrun=True)._binding
+    assert model.source
+    check_sendable(model.name, model.source, None)
+    signature, distributed = model.signature(None), compute.spec().layout.framework is not None
+
+    make_supply: Callable[..., Supply]
+    if "optuna" in sys.modules and isinstance(configs, sys.modules["optuna"].Study):
+        from relit.policies.sweep.study import Studied, check_search
+
+        search = check_search(space, n_trials)
+        make_supply = functools.partial(
+            Studied, configs, *search, signature=signature, distributed=distributed
+        )
+    elif space is not None or n_trials is not None:
+        raise TypeError("space= and n_trials= are for an Optuna study. A list of configs is run as it is.")
+    else:
+        make_supply = functools.partial(Listed, read_configs(configs, signature))
+
+    with open_ledger(path, function) as ledger:
+        supply = make_supply(ledger)
+        board = Board(model.name, supply, distributed=distributed)
+        with board.shown():
+            Scheduler(supply, functools.partial(Lane, model, compute, recovery), parallel, board).run()
+    return supply.trials

@@ -1,0 +1,43 @@
+"""One config, and what came of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from relit.api.binding import Attempt
+
+
+@dataclass(eq=False)
+class Trial:
+    config: dict[str, Any]
+    #: What the call returned: one result for each rank if the compute is distributed. None after an error.
+    result: Any = None
+    error: Exception | None = None
+    #: Its place in what `sweep` returns.
+    number: int = 0
+    #: What its ranks see as `relit.context().trial`.
+    id: str = field(default="", repr=False)
+    #: Its own folder, if the sweep has a `path`.
+    path: Path | None = field(default=None, repr=False)
+    attempts: list[Attempt] = field(default_factory=list, repr=False)
+    seconds: float = field(default=0.0, repr=False)
+    #: Whether an earlier run finished it, so that its result was read from its folder.
+    skipped: bool = field(default=False, repr=False)
+
+
+class Supply(Protocol):
+    """Where trials come from. Only the thread that called `sweep` uses it."""
+
+    #: Those made so far, in order.
+    trials: list[Trial]
+
+    @property
+    def left(self) -> int:
+        """How many more `take` can give."""
+
+    def take(self) -> Trial: ...
+
+    def finish(self, trial: Trial) -> None:
+        """Keep a trial's outcome."""
