@@ -81,7 +81,7 @@ def open_ledger(path: str | os.PathLike[str] | None, function: object) -> Iterat
         return
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in os.fspath(path):
         raise ValueError(f"path must be a folder on this machine, not {path!r}.")
-    folder = Path(path).expanduser().absolute()
+    folder = Path(path).expanduser().resolve()
     with contextlib.ExitStack() as held:
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,9 @@ import dataclasses
 import datetime
 import os
 import re
+from pathlib import Path
+
+from relit.rank.context import Context
 
 _UNIT_S = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -79,3 +82,12 @@ class Options:
             keep,
             grace_period,
         )
+
+    def within(self, here: Context) -> Options:
+        """In a trial of `sweep`, a name and a path that no other trial has."""
+        if here.trial is None:
+            return self
+        path = self.path
+        if path and not (here.trial_path and Path(path).resolve().is_relative_to(here.trial_path)):
+            path = f"{path.rstrip('/')}/{here.trial}"
+        return dataclasses.replace(self, name=self.name and f"{here.trial}/{self.name}", path=path)

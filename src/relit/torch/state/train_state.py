@@ -50,7 +50,7 @@ class TrainState:
         grace_period: float | None = None,
         **parts: Any,
     ) -> None:
-        options = Options.check(name, path, save_every, snapshot_every, keep, grace_period)
+        options = Options.check(name, path, save_every, snapshot_every, keep, grace_period).within(context())
         for key in parts:
             if key.startswith("_") or key == GENERATORS or hasattr(TrainState, key):
                 raise ValueError(f"A part cannot be called {key!r}, which TrainState uses itself.")
