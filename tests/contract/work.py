@@ -55,6 +55,18 @@ def strike_one(how, victim=1):
     return strike(how) if rank() == victim else time.sleep(300)
 
 
+def follow(script):
+    """In each attempt, rank 1 does what the script says for that attempt. After the last, all return."""
+    context = relit.context()
+    if context.attempt >= len(script):
+        return context
+    return announce_and_wait() if script[context.attempt] == "wait" else strike_one(script[context.attempt])
+
+
+def allocate(mib, label=None):
+    return len(bytearray(mib << 20)) >> 20, label
+
+
 class Counter:
     def __init__(self, start=0):
         self.count = start

@@ -20,7 +20,8 @@ AGENT_MARK = "RELIT_AGENT_MARK"
 RANK_MARK = "RELIT_RANK_MARK"
 
 _PR_SET_CHILD_SUBREAPER = 36
-_JANITOR_S = 1.0
+#: torch's manager of shared memory waits 2 s after its last client before it removes their files.
+_JANITOR_S = 3.5
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,8 @@ def decode(data: Buffer) -> Message:
         raise WireError(f"A frame's message is not JSON: {error}") from None
     if not isinstance(message, dict) or not isinstance(message.get("type"), str):
         raise WireError("A frame's message has no type.")
+    if message["type"] == "answer" and "to" not in message:
+        raise WireError("An answer does not say what it answers.")
     return message
 
 

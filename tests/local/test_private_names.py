@@ -1,0 +1,72 @@
+"""Each of these fails when a torch release moves a private name that relit uses."""
+
+import inspect
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import relit
+from relit.frameworks.pytorch import private
+from tests.contract import work
+
+
+@pytest.fixture
+def group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_the_names_are_there():
+    assert private.supported()
+    assert {"env", "tcp"} <= private._rendezvous._rendezvous_handlers.keys()
+    parameters = inspect.signature(private._c10d._new_process_group_helper).parameters
+    assert {
+        "group_size",
+        "group_rank",
+        "global_ranks_in_group",
+        "backend",
+        "group_name",
+        "timeout",
+    } <= parameters.keys()
+    assert callable(private._c10d._abort_process_group)
+
+
+def test_open_groups_and_their_collectives_are_seen(group):
+    before = private.collectives_started(group)
+    dist.all_reduce(torch.ones(1))
+    assert (private.open_groups(), private.collectives_started(group)) == ([group], before + 1)
+
+
+def test_a_wrapper_can_be_made_to_let_go(group):
+    wrapper = DistributedDataParallel(torch.nn.Linear(2, 2))
+    assert not private.has_communication_hook(wrapper)
+    private.detach_reducer(wrapper)
+    before = private.collectives_started(group)
+    wrapper.module(torch.ones(2)).sum().backward()
+    assert private.collectives_started(group) == before
+
+
+def add_unless(fails):
+    dist.init_process_group("gloo")
+    if fails and work.rank() == 1:
+        raise KeyError
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    dist.destroy_process_group()
+    return total.item()
+
+
+@pytest.mark.slow
+def test_without_those_names_a_fault_falls_back_to_new_processes(tmp_path, monkeypatch):
+    source = "import torch, relit.frameworks.pytorch.private as private\nprivate.supported = lambda: False"
+    (tmp_path / "moved_names.py").write_text(source)
+    monkeypatch.setenv("RELIT_RELEASE_TIMEOUT", "2")
+    compute = relit.Compute(preload=["moved_names"], env_vars={"PYTHONPATH": tmp_path})
+    with relit.fn(add_unless).to(compute.distribute("pytorch", workers=2)) as remote:
+        with pytest.raises(KeyError) as raised:
+            remote(fails=True)
+        assert raised.value.replaced == (0, 1)
+        assert remote(fails=False) == [2, 2]
