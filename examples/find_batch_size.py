@@ -60,6 +60,11 @@ def main():
         print(f"trained with batch size {batch_size // 2} in {time.perf_counter() - began:.1f} s")
         print(f"same processes as before the out-of-memory: {same}")
 
+        # The same search in one line. It reads each rank's memory, and so gets much closer to the edge.
+        search = relit.find_batch_size(train_ddp, kwargs={"epochs": 1})
+        print(f"find_batch_size chose {search.batch_size} after {len(search.probes)} probes")
+        train_ddp(epochs=3, batch_size=search.batch_size)
+
 
 if __name__ == "__main__":
     main()

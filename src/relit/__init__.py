@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from relit.frameworks.base import Framework as Framework
     from relit.frameworks.base import Stack as Stack
     from relit.frameworks.registry import register_framework as register_framework
+    from relit.policies.batch_size.finder import find_batch_size as find_batch_size
     from relit.policies.recovery import Recovery as Recovery
     from relit.policies.sweep import Trial as Trial
     from relit.policies.sweep import sweep as sweep
@@ -65,6 +66,7 @@ _NAMES = {
     "frameworks.base": "Framework Stack",
     "frameworks.registry": "register_framework",
     "gang.gang": "GangEnded",
+    "policies.batch_size.finder": "find_batch_size",
     "policies.recovery": "Recovery",
     "policies.sweep": "Trial sweep",
     "rank.context": "context",

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Protocol
 
 from relit.spec.place import Place
@@ -11,6 +11,8 @@ from relit.spec.spec import Spec
 
 #: The meeting of all ranks. It is refused once a rank has returned from the call without coming.
 WORLD = "world"
+#: Takes a number that tells optimizers apart, and what to do before leaving the training loop for good.
+AfterStep = Callable[[int, Callable[[], None]], None]
 
 
 class Framework:
@@ -114,6 +116,17 @@ class Stack:
     def blame(self, error: BaseException) -> int | None:
         """The rank that an error came from, where the library runs ranks of its own."""
         return None
+
+    def probing(self, after_step: AfterStep) -> AbstractContextManager[None]:
+        """Start the devices' peaks afresh, and call `after_step` at the end of each optimizer step."""
+        return nullcontext()
+
+    def device_memory(self) -> Mapping[str, tuple[int, int]]:
+        """The peak and the capacity, in bytes, of each device that has been used."""
+        return {}
+
+    def cut_short(self) -> None:
+        """A probe has left the user's code early, on every rank, so its last lines have not run."""
 
     def progress(self) -> int:
         """A number that changes whenever the library does distributed work."""

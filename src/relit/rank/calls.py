@@ -17,6 +17,7 @@ from relit.rank import coroutines, failures, host, memory
 from relit.rank.context import Context, Running
 from relit.rank.interrupts import Interrupted, Interrupts
 from relit.rank.loader import Loader
+from relit.rank.probe import Probe
 from relit.rank.stacks import Stacks
 from relit.spec.place import Place
 from relit.wire import payload, shared
@@ -105,11 +106,12 @@ class Calls:
     ) -> tuple[Message, Chunks]:
         attempt = self._link.attempts[message["call"]] = host.Attempt(message["attempt"])
         reply: Message
+        probe = Probe(message["probe"], self._stacks) if "probe" in message else None
         try:
             try:
                 try:
                     enter()
-                    result = self._invoke(message, body, attempt)
+                    result = self._invoke(message, body, attempt, probe)
                 finally:
                     leave()
                     if os.getpid() != self._pid:
@@ -128,11 +130,13 @@ class Calls:
                     failures.drop_frames(error)
         finally:
             self._link.attempts.pop(message["call"], None)
+            if probe:
+                probe.close()
         flush_output()
         reply["attempt"] = attempt.id
         return reply, chunks
 
-    def _invoke(self, message: Message, body: memoryview, attempt: host.Attempt) -> Any:
+    def _invoke(self, message: Message, body: memoryview, attempt: host.Attempt, probe: Probe | None) -> Any:
         try:
             recipe, loading = message["recipe"], message["op"] == "load"
             if loading and not self._loader.refresh(recipe):
@@ -150,8 +154,9 @@ class Calls:
             if "shared" in message:
                 body = shared.map_private(message["shared"])
             args, kwargs = payload.loads(body) if body else ((), {})
-            result = function(*args, **kwargs)
-            return coroutines.run(result) if isinstance(result, types.CoroutineType) else result
+            if probe:
+                return probe.run(lambda: _finish(function(*args, **kwargs)))
+            return _finish(function(*args, **kwargs))
         finally:
             while attempt.at_end:
                 attempt.at_end.pop()(sys.exc_info()[1])
@@ -163,6 +168,10 @@ def flush_output() -> None:
         with contextlib.suppress(Exception):
             stream.flush()
     _flush_c_streams(None)
+
+
+def _finish(result: Any) -> Any:
+    return coroutines.run(result) if isinstance(result, types.CoroutineType) else result
 
 
 def _encode(result: object, as_json: bool) -> Chunks:

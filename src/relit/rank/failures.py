@@ -13,7 +13,7 @@ from relit.faults.diagnose import poisons_process
 from relit.faults.fault import Kind
 from relit.faults.root_cause import is_secondary
 from relit.rank import memory
-from relit.rank.interrupts import Interrupted
+from relit.rank.interrupts import Interrupted, ProbeEnded
 from relit.spec.quantities import format_bytes
 from relit.wire import payload
 from relit.wire.frames import Chunks, Message
@@ -33,6 +33,8 @@ def report_of(error: BaseException, *, provoked: bool) -> tuple[Message, Chunks]
     limit = memory.limit_bytes()
     if fault.kind == Kind.HOST_OOM and limit is not None:
         advice = f"memory_limit allows this rank {format_bytes(limit)}. Use a smaller batch, or raise that."
+        if memory.is_lent():
+            advice = f"A probe may take {format_bytes(limit)}, this rank's safe share of the free memory."
         fault = dataclasses.replace(fault, capacity_bytes=limit, advice=advice)
     _hide_own_frames(own)
     remains = remote.take_apart(own, lambda value: b"".join(payload.dumps(value, _MAX_PIECE_BYTES)))
@@ -76,7 +78,7 @@ def will_propagate(error: BaseException) -> bool:
 
 def _own_error(error: BaseException) -> BaseException | None:
     """What this rank has to report, past relit's interrupt and past a clean-up that met a dead peer."""
-    links = list(remote.chain(error))
+    links = [link for link in remote.chain(error) if not isinstance(link, ProbeEnded)]
     interrupts = [index for index, link in enumerate(links) if isinstance(link, Interrupted)]
     if interrupts:
         behind = links[interrupts[-1] + 1 :]

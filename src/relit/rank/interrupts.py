@@ -25,6 +25,10 @@ class Interrupted(BaseException):
     """The call has failed on another rank, or was cancelled."""
 
 
+class ProbeEnded(BaseException):
+    """A probe has taken its optimizer steps. It is never a fault."""
+
+
 class Interrupts:
     def __init__(self) -> None:
         #: The attempt whose user code the main thread is in.

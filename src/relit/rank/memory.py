@@ -15,6 +15,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 
+_M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 
@@ -22,6 +23,7 @@ _lock = threading.RLock()
 _budget_bytes: int | None = None
 _baseline_bytes = 0
 _lifts = 0
+_lent = False
 
 
 def status_bytes(field: str) -> int:
@@ -36,10 +38,25 @@ def return_freed_memory() -> None:
     Without this about a third of a budget goes to fragments, and peaks cannot be read. It slows small
     models down, so it is done only under a limit.
     """
+    _tune_malloc({_M_MMAP_THRESHOLD: 65536, _M_ARENA_MAX: 1})
+
+
+@contextlib.contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """Make malloc give large blocks back for a while."""
+    _tune_malloc({_M_MMAP_THRESHOLD: 65536})
+    try:
+        yield
+    finally:
+        # Once set, the thresholds never adapt again. These are the values at which adapting ends.
+        _tune_malloc({_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20})
+
+
+def _tune_malloc(settings: dict[int, int]) -> None:
     with contextlib.suppress(AttributeError):  # musl has no mallopt, and needs none
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 65536)
-        mallopt(_M_ARENA_MAX, 1)
+        for setting, value in settings.items():
+            mallopt(setting, value)
 
 
 def set_limit(budget_bytes: int | None) -> None:
@@ -53,6 +70,24 @@ def set_limit(budget_bytes: int | None) -> None:
             _baseline_bytes = status_bytes("VmData")
         _budget_bytes = budget_bytes
         _apply()
+
+
+@contextlib.contextmanager
+def lent_limit(budget_bytes: int, spent_bytes: int) -> Iterator[None]:
+    """A limit for the length of a block, in a process that has none. `spent_bytes` of it are held already."""
+    global _budget_bytes, _baseline_bytes, _lent
+    with _lock:
+        _budget_bytes, _baseline_bytes, _lent = budget_bytes, status_bytes("VmData") - spent_bytes, True
+        _apply()
+    try:
+        yield
+    finally:
+        _lent = False
+        set_limit(None)
+
+
+def is_lent() -> bool:
+    return _lent
 
 
 def cache_variables(budget_bytes: int) -> dict[str, str]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.abc
 import importlib.util
 import pkgutil
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 
 from relit.frameworks.base import RankServices, Stack
@@ -18,7 +19,8 @@ from relit.rank import memory
 class Stacks(importlib.abc.MetaPathFinder):
     def __init__(self, rank: RankServices) -> None:
         self.active: list[Stack] = []
-        self._rank = rank
+        self.rank = rank
+        self._watchers: list[Callable[[Stack], None]] = []
         self._awaited = {module: stack for module, stack in STACKS.items() if module not in sys.modules}
         for module, stack in STACKS.items():
             if module not in self._awaited:
@@ -28,6 +30,17 @@ class Stacks(importlib.abc.MetaPathFinder):
         self.head_only = framework.head_only
         if own := framework.stack(rank):
             self.active.append(own)
+
+    @contextlib.contextmanager
+    def watching(self, watch: Callable[[Stack], None]) -> Iterator[None]:
+        """Call `watch` with each stack that is active, or becomes so during the block."""
+        for stack in self.active:
+            watch(stack)
+        self._watchers.append(watch)
+        try:
+            yield
+        finally:
+            self._watchers.remove(watch)
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: types.ModuleType | None = None
@@ -54,4 +67,6 @@ class Stacks(importlib.abc.MetaPathFinder):
         return spec
 
     def _activate(self, stack: str) -> None:
-        self.active.append(pkgutil.resolve_name(stack)(self._rank))
+        self.active.append(pkgutil.resolve_name(stack)(self.rank))
+        for watch in self._watchers:
+            watch(self.active[-1])

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from relit.faults import remote
 from relit.rank import failures, memory
-from relit.rank.interrupts import Interrupts
+from relit.rank.interrupts import Interrupts, ProbeEnded
 
 _STEP_S = 0.005
 #: Peers usually leave by themselves within this time, as the failed rank's sockets close.
@@ -71,7 +71,8 @@ class Watcher:
     @contextlib.contextmanager
     def cleaning_up(self) -> Iterator[None]:
         error, attempt = sys.exc_info()[1], self._interrupts.inside
-        if error is None or attempt is None or threading.get_ident() != self._main:
+        failing = error is not None and not isinstance(error, ProbeEnded)
+        if not failing or attempt is None or threading.get_ident() != self._main:
             yield
             return
         self._cleanup = cleanup = _Cleanup(attempt, id(error), time.monotonic())

@@ -41,6 +41,23 @@ def oom_kills() -> int:
     return 0
 
 
+def free_bytes() -> int | None:
+    """What the tightest limit, if there is one, has left. File cache counts as free."""
+    left = []
+    for folder in _folders():
+        for limit_file, usage_file, prefix in (
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+            ("memory.max", "memory.current", ""),
+        ):
+            limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file).strip()
+            if limit.isdigit() and usage.isdigit() and int(limit) < _UNLIMITED_FROM:
+                cache = re.findall(
+                    rf"^{prefix}(?:in)?active_file (\d+)$", _read(folder / "memory.stat"), re.M
+                )
+                left.append(int(limit) - int(usage) + sum(map(int, cache)))
+    return min(left, default=None)
+
+
 def memory_limit_bytes() -> int | None:
     texts = [
         _read(folder / name).strip()

@@ -72,6 +72,10 @@ class Groups:
         if self._held and len(self._held) > len(private.open_groups()):
             self._drop_unused()
 
+    def cut_short(self) -> None:
+        """The code may have meant to destroy the open group, so let its next init replace that."""
+        self._restored = dist.is_initialized()
+
     def release(self, blocked_s: float) -> bool:
         for held in list(self._held):
             held.sockets.cut_if_quiet()

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
-from relit.frameworks.base import RankServices, Stack
+from relit.frameworks.base import AfterStep, RankServices, Stack
+from relit.frameworks.pytorch import probing
 
 if TYPE_CHECKING:
     from relit.frameworks.pytorch.groups import Groups
@@ -19,6 +22,7 @@ class TorchStack(Stack):
     def __init__(self, rank: RankServices) -> None:
         super().__init__(rank)
         self._groups: Groups | None = None
+        self._gpu_share = 1.0
         # Forks would otherwise all draw the template's numbers.
         torch.default_generator.seed()
         _start_threads()
@@ -51,6 +55,16 @@ class TorchStack(Stack):
             torch.cuda.empty_cache()
         return True
 
+    def probing(self, after_step: AfterStep) -> AbstractContextManager[None]:
+        return probing.watch_steps(after_step)
+
+    def device_memory(self) -> Mapping[str, tuple[int, int]]:
+        return probing.device_memory(self._gpu_share)
+
+    def cut_short(self) -> None:
+        if self._groups:
+            self._groups.cut_short()
+
     def progress(self) -> int:
         return self._groups.progress() if self._groups else 0
 
@@ -73,7 +87,8 @@ class TorchStack(Stack):
             capacity = torch.cuda.get_device_properties(device).total_memory
             shares.append(resources.gpu_memory_bytes / sharers / capacity)
         if shares:
-            torch.cuda.set_per_process_memory_fraction(min(1.0, *shares), device)
+            self._gpu_share = min(1.0, *shares)
+            torch.cuda.set_per_process_memory_fraction(self._gpu_share, device)
 
 
 def _start_threads() -> None:

@@ -1,0 +1,53 @@
+"""What a probe needs of torch: the ends of optimizer steps, and the CUDA allocator's peak."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from relit.frameworks.base import AfterStep
+
+
+@contextlib.contextmanager
+def watch_steps(after_step: AfterStep) -> Iterator[None]:
+    def hook(optimizer: Any, *_: object) -> None:
+        # A step inside another, as in ZeroRedundancyOptimizer, comes before that one's collectives.
+        step = sys._getframe(1)
+        if any(frame.f_code is step.f_code for frame, _ in traceback.walk_stack(step.f_back)):
+            return
+        for device in _used_devices():
+            torch.cuda.synchronize(device)
+        # A loop that clears its gradients after the step would add these to its next call's.
+        after_step(id(optimizer), optimizer.zero_grad)
+
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    for device in _used_devices():
+        torch.cuda.reset_peak_memory_stats(device)
+    with register_optimizer_step_post_hook(hook):
+        yield
+
+
+def device_memory(share: float) -> dict[str, tuple[int, int]]:
+    """`share` is the fraction of a device that relit gave this process. Newer releases can be asked."""
+    found = {}
+    for device in _used_devices():
+        free, total = torch.cuda.mem_get_info(device)
+        fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: share)(device)
+        # The context, NCCL and other processes take memory that the allocator never sees.
+        capacity = min(free + torch.cuda.memory_reserved(device), int(fraction * total))
+        found[f"cuda:{device}"] = (torch.cuda.max_memory_allocated(device), capacity)
+    return found
+
+
+def _used_devices() -> list[int]:
+    """Any other would be given a context, and lose memory to it, just by being asked."""
+    if not torch.cuda.is_initialized():
+        return []
+    return [device for device in range(torch.cuda.device_count()) if torch.cuda.max_memory_reserved(device)]

@@ -1,0 +1,1 @@
+"""Finding the largest batch size that fits, from a few measured calls."""

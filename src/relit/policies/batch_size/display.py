@@ -1,0 +1,76 @@
+"""A search in words, on standard error.
+
+Progress is whole lines, never redrawn, because the ranks' own output comes between them.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from relit.policies.batch_size.probes import Probe
+from relit.policies.batch_size.result import BatchSizeSearch
+from relit.spec.notices import notice
+from relit.spec.quantities import format_bytes
+
+_WHY = {
+    "memory": "is as large as memory allows, with {headroom:.3g}% headroom",
+    "limit": "is the largest size allowed, and it fits",
+    "level": "is where memory stopped growing, so it may hold all of the data. Larger sizes fitted too",
+    "throughput": "is the fastest of the sizes that fit",
+}
+
+
+def show_progress(label: str, probes: Sequence[Probe], size: int) -> None:
+    before = f" ({probes[-1].batch_size} {_outcome(probes[-1])})" if probes else ""
+    notice(f"probe {len(probes) + 1}: {label}={size}{before}")
+
+
+def show_result(result: BatchSizeSearch) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, highlight=False)
+    for heading in ("probe", result.arg, "fits", "peak", "of", "rank", "samples/s", "seconds"):
+        table.add_column(Text(heading), justify="right", overflow="fold")
+    for number, probe in enumerate(result.probes, 1):
+        decisive = probe.tightest or probe.fault
+        table.add_row(
+            str(number),
+            str(probe.batch_size),
+            "yes" if probe.fits else "no",
+            "" if probe.peak_bytes is None else format_bytes(probe.peak_bytes),
+            "" if probe.capacity_bytes is None else format_bytes(probe.capacity_bytes),
+            "" if decisive is None or decisive.rank is None else str(decisive.rank),
+            "" if probe.samples_per_second is None else f"{probe.samples_per_second:,.0f}",
+            f"{probe.seconds:.2f}",
+            style="bold green" if probe.batch_size == result.batch_size else None if probe.fits else "red",
+        )
+    Console(file=sys.stderr, force_jupyter=False).print(table)
+    notice(f"{result.arg}={result.batch_size} {_WHY[result.reason].format(headroom=100 * result.headroom)}.")
+
+
+def nothing_fits(label: str, probes: Sequence[Probe]) -> str:
+    last = probes[-1]
+    assert last.fault
+    figures = [
+        f"{words} {format_bytes(size)}"
+        for words, size in (("asked for", last.fault.requested_bytes), ("may hold", last.capacity_bytes))
+        if size
+    ]
+    tried = ", ".join(str(probe.batch_size) for probe in probes)
+    who = "A rank" if last.fault.rank is None else f"Rank {last.fault.rank}"
+    return (
+        f"Not even {label}={last.batch_size} fits (tried {tried}). "
+        f"{who} {' and '.join(figures) or 'ran out of memory'}. It takes more memory, or a smaller model."
+    )
+
+
+def _outcome(probe: Probe) -> str:
+    if probe.tightest:
+        return (
+            f"took {format_bytes(probe.tightest.peak_bytes)} of {format_bytes(probe.tightest.capacity_bytes)}"
+        )
+    return "fitted" if probe.fits else "did not fit"

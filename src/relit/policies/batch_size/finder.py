@@ -1,0 +1,87 @@
+"""`find_batch_size`: the loop that joins the search to a gang and to the user's screen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
+from typing import Any
+
+from relit.api.remote import Cls, Fn, Method
+from relit.faults.remote import extend_text
+from relit.policies.arguments import accepts
+from relit.policies.batch_size import display, search
+from relit.policies.batch_size.probes import Probe, Wanted
+from relit.policies.batch_size.probing import Prober
+from relit.policies.batch_size.result import BatchSizeSearch
+from relit.spec.spelling import unknown
+
+#: The positional and keyword arguments of the call that tries a size.
+Arguments = Callable[[int], tuple[Sequence[Any], dict[str, Any]]]
+
+
+def find_batch_size(
+    remote: Fn | Method,
+    arg: str = "batch_size",
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    start: int = 32,
+    limit: int | None = None,
+    multiple_of: int = 1,
+    headroom: float = 0.05,
+    steps: int | None = 3,
+    goal: str = "memory",
+) -> BatchSizeSearch:
+    """Call `remote(**kwargs, <arg>=size)` with a few sizes, and return the largest that fits on every rank.
+
+    `headroom` is the share of memory to leave free. Each probe ends after `steps` optimizer steps, or
+    when the call does. `goal="throughput"` picks the size with the most samples a second instead. Probes
+    turn Weights & Biases off, and their other side effects are real.
+    """
+    wanted = Wanted(start, limit, multiple_of, headroom, steps, goal)
+    method = _method_of(remote)
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs must be a dict of the call's other keywords, not {kwargs!r}.")
+    _check_arg(method, arg)
+    return run_search(method, lambda size: ((), {**(kwargs or {}), arg: size}), wanted, arg)
+
+
+def run_search(method: Method, arguments: Arguments, wanted: Wanted, label: str) -> BatchSizeSearch:
+    """The search, for a size that enters the call in any way. `label` names the size to the user."""
+    prober = Prober(method, wanted)
+    probes: list[Probe] = []
+    while not isinstance(step := search.decide(probes, wanted), search.Answer):
+        display.show_progress(label, probes, step)
+        probes.append(prober.probe(step, *arguments(step)))
+    if not step.batch_size:
+        assert prober.error
+        extend_text(prober.error, display.nothing_fits(label, probes))
+        raise prober.error
+    result = BatchSizeSearch(step.batch_size, probes, step.reason, label, wanted.headroom)
+    display.show_result(result)
+    return result
+
+
+def _method_of(remote: object) -> Method:
+    if isinstance(remote, Cls):
+        raise TypeError(f"Give one of the methods of {remote.name}, as in find_batch_size(trainer.fit).")
+    if not isinstance(remote, Fn | Method):
+        raise TypeError(
+            f"find_batch_size takes a remote function or method, not {remote!r}. Make one with "
+            "relit.fn(function).to(compute)."
+        )
+    return remote.options()
+
+
+def _check_arg(method: Method, arg: object) -> None:
+    if not isinstance(arg, str):
+        raise TypeError(
+            f"arg is the name of the batch size's argument, not {arg!r}. The others go in kwargs=."
+        )
+    signature = method.binding.signature(method.method)
+    if signature and not accepts(signature, arg):
+        raise TypeError(
+            f"{unknown('argument', arg, signature.parameters)} Name the batch size's argument with arg=."
+        )
+    declared = signature.parameters.get(arg) if signature else None
+    if declared and declared.kind is Parameter.POSITIONAL_ONLY:
+        raise TypeError(f"{arg} is positional-only, and a probe passes it by name.")

@@ -1,0 +1,84 @@
+"""Making one probe on a gang. `rank/probe.py` is the other end."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from relit.api.remote import Method
+from relit.faults.errors import OutOfMemory, StateLost
+from relit.frameworks.registry import framework_of
+from relit.gang.calls import Call
+from relit.policies.batch_size.probes import Probe, Reading, Wanted
+from relit.wire.frames import Message
+
+
+class Prober:
+    """The calls of one search."""
+
+    def __init__(self, method: Method, wanted: Wanted) -> None:
+        self._method, self._binding, self._wanted = method, method.binding, wanted
+        self._search = secrets.token_hex(8)
+        #: The error of the latest size that did not fit.
+        self.error: OutOfMemory | None = None
+
+    def probe(self, size: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Probe:
+        binding = self._binding
+        call = self._method.prepare(args, kwargs)[0]
+        call.extras["probe"] = self._request(call)
+        binding.attempts = []
+        began_at = time.monotonic()
+        try:
+            results = binding.attempt(call, binding.attempts)
+        except OutOfMemory as error:
+            probe = Probe(size, False, time.monotonic() - began_at, fault=error.fault)
+            self.error = error
+            if error.replaced and binding.is_class:
+                self._build_again(call, size, error)
+            return probe
+        reports = results if isinstance(results, list) else [results]
+        readings = tuple(
+            Reading(report["rank"], name, peak, capacity)
+            for report in reports
+            for name, (peak, capacity) in report["memory"].items()
+        )
+        if binding.running_gang().spec.layout.framework is None:
+            # The workers of a pool take turns, and their readings belong to one curve.
+            readings = tuple(dataclasses.replace(reading, rank=0) for reading in readings)
+        step_s = max(report["step_s"] for report in reports)
+        return Probe(size, True, time.monotonic() - began_at, readings, size / max(step_s, 1e-9))
+
+    def _request(self, call: Call) -> Message:
+        plan = self._binding.running_gang().plan
+        layout = plan.spec.layout
+        machines = [host.name for host in plan.hosts for _ in host.workers]
+        workers_on = collections.Counter(machines)
+        if layout.framework is None or framework_of(layout).head_only or call.workers == "ready":
+            ranks = 1
+        else:
+            ranks = layout.num_proc * (plan.workers if call.workers == "all" else len(set(call.workers)))
+        return {
+            "search": self._search,
+            "steps": self._wanted.steps,
+            "timed": self._wanted.goal == "throughput",
+            "bounded": self._wanted.limit is not None,
+            # How many ranks are known to take part, and for each worker, how many share its machine.
+            "ranks": ranks,
+            "sharers": [workers_on[machine] * layout.num_proc for machine in machines],
+        }
+
+    def _build_again(self, call: Call, size: int, error: OutOfMemory) -> None:
+        """New instances lose nothing if the old ones had served only probes."""
+        name = self._binding.name
+        if self._binding.calls_made:
+            raise StateLost(
+                f"The probe of size {size} ran out of memory and ended a rank's process, with its instance "
+                f"of {name} and what earlier calls had put there. Use .to() again or call with "
+                f"restart_procs=True, then search with a limit= below {size}. A search that comes before an "
+                "instance's first call builds it again by itself."
+            ) from error
+        self._binding.build(Call(stream_logs=call.stream_logs))

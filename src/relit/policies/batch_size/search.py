@@ -1,0 +1,201 @@
+"""Which size to try next. Pure: the probes so far go in, and a size or an answer comes out.
+
+The search narrows a bracket between the largest size known to be good and the smallest known to be bad.
+Curves only choose where in it to look, so a curve that misleads costs probes, and never a wrong answer.
+No size is tried twice, and an answer is always a size that was run and fitted.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from relit.policies.batch_size.curves import tightest_curve
+from relit.policies.batch_size.probes import Probe, Wanted
+
+#: The answer is at least this share of the largest good size.
+CLOSE = 0.97
+#: Where memory is not seen to grow at all, the search ends here.
+LARGEST_FLAT = 1 << 24
+LARGEST = 1 << 31
+
+_MOST_GROWTH = 8
+#: Shares of the predicted edge to try: from nearby, and from further than half of it.
+_NEAR, _FAR = 0.985, 0.75
+#: Memory that grows in steps is level for a while too, but not over this ratio of sizes.
+_LEVEL_RATIO = 32
+_NOISE_BYTES = 1 << 20
+#: Growth of less than this share of the capacity may be a cache, and not the batch.
+_SLIGHT = 0.02
+#: Probes after which a curve that has not closed the bracket is given up.
+_TRUSTED_PROBES = 12
+#: Speeds of sizes closer than this ratio differ by less than their noise.
+_SPEED_RATIO = 1.25
+
+Reason = Literal["memory", "limit", "level", "throughput", "nothing fits"]
+
+
+@dataclass(frozen=True)
+class Answer:
+    #: 0 when nothing fits.
+    batch_size: int
+    reason: Reason
+
+
+def decide(probes: Sequence[Probe], wanted: Wanted) -> int | Answer:
+    """The next size to probe, or the answer."""
+    step = _largest(probes, wanted)
+    if isinstance(step, Answer) and step.batch_size and wanted.goal == "throughput":
+        return _fastest(probes, wanted, step)
+    return step
+
+
+def _largest(probes: Sequence[Probe], wanted: Wanted) -> int | Answer:
+    bracket = _Bracket(probes, wanted, wanted.headroom)
+    step = bracket.narrow()
+    if not isinstance(step, Answer) or not wanted.headroom:
+        return step
+    if not step.batch_size and any(probe.fits for probe in probes):
+        # Even the smallest size takes some of the headroom.
+        step = _Bracket(probes, wanted, 0.0).narrow()
+    elif bracket.is_explained():
+        return step
+    if not isinstance(step, Answer) or step.reason != "memory":
+        return step
+    # The readings cannot vouch for the headroom, so it is taken off the size. That size is run too.
+    safe = _round_down(step.batch_size * (1 - wanted.headroom), wanted)
+    return Answer(safe, "memory") if any(probe.batch_size == safe for probe in probes) else safe
+
+
+class _Bracket:
+    def __init__(self, probes: Sequence[Probe], wanted: Wanted, headroom: float) -> None:
+        self._probes, self._wanted, self._fullness = probes, wanted, 1 - headroom
+        self._bad = min((probe for probe in probes if not self._is_good(probe)), key=_size, default=None)
+        self._high = self._bad.batch_size if self._bad else math.inf
+        self._good = sorted((probe for probe in probes if probe.batch_size < self._high), key=_size)
+        self._low = self._good[-1].batch_size if self._good else 0
+
+    def narrow(self) -> int | Answer:
+        wanted, low, high = self._wanted, self._low, self._high
+        unit, top = wanted.multiple_of, _round_down(wanted.limit or LARGEST, wanted)
+        if not self._probes:
+            return min(_round_down(wanted.start, wanted), top)
+        if self._bad and low >= CLOSE * (high - unit):
+            return Answer(low, "memory" if low else "nothing fits")
+        if (level_from := self._level_from()) is not None:
+            return Answer(level_from, "level")
+        if low >= top:
+            return Answer(low, "limit")
+        guess = _round_down(min(self._guess(), top), wanted)
+        return int(min(max(guess, low + unit), high - unit))
+
+    def is_explained(self) -> bool:
+        """Whether the readings account for the bracket's upper end."""
+        if self._bad is None or self._bad.fits:
+            return True
+        curve = tightest_curve(self._probes, self._fullness)
+        return curve is not None and curve.size_at(1.0) * _NEAR <= self._high
+
+    def _is_good(self, probe: Probe) -> bool:
+        # A reading can pass the capacity, since it sees some memory that the limit does not count.
+        roomy = self._fullness == 1 or probe.tightest is None or probe.tightest.fullness <= self._fullness
+        return probe.fits and roomy
+
+    def _guess(self) -> float:
+        low, high, unit = self._low, self._high, self._wanted.multiple_of
+        edge = _edge(self._probes, self._fullness)
+        if not low:
+            # A failure says nothing about how far off it was, and a small size gives a reading.
+            return math.sqrt(high * unit) if edge is None or edge >= high else _NEAR * edge
+        early = len(self._good) < 3 and low >= 32
+        furthest = low * (4 if early else _MOST_GROWTH)
+        before = self._good[-2].batch_size if len(self._good) > 1 else 0
+        if self._bad is None and (
+            edge is None or not before or (low >= 2 * before and _growth(*self._good[-2:]) <= 0)
+        ):
+            return furthest
+        middle = math.sqrt(low * high)
+        if edge is None or (self._bad and len(self._probes) > _TRUSTED_PROBES):
+            return middle
+        if sum(probe.fits for probe in self._probes) < 3:
+            # Only a size that fits gives a reading, so suppose that all of the growth is quadratic.
+            sure = math.sqrt(low**2 + max(0.0, edge - low) * (low + before))
+            return min(furthest, max(sure * _NEAR, low * 1.1)) if max(sure, low * 1.1) < high else middle
+        # If these two sizes go as expected, the bracket is closed.
+        above, below = low / CLOSE + unit, CLOSE * (high - unit) + unit
+        # Each surprise widens the stride, until it is bisection.
+        stride = 1 + (1 - CLOSE) * 4 ** min(self._surprises() - 1, 4)
+        if edge >= high:
+            return middle if edge > 1.2 * high else max(middle, min(below, high / stride + unit))
+        aim = min(furthest, edge * (_FAR if edge > 2 * low else _NEAR))
+        if aim > above:
+            return min(aim, below) if self._surprises() < 2 or not self._bad else middle
+        return max(above, min(low * stride, middle, furthest)) if self._surprises() > 1 else min(above, below)
+
+    def _surprises(self) -> int:
+        """How many probes went against a curve that had three readings."""
+        count = 0
+        for at, probe in enumerate(self._probes):
+            earlier = self._probes[:at]
+            if sum(bool(each.readings) for each in earlier) >= 3:
+                edge = _edge(earlier, self._fullness)
+                count += edge is not None and (probe.batch_size <= edge) != self._is_good(probe)
+        return count
+
+    def _level_from(self) -> int | None:
+        """The size from which memory has stopped growing, once that is beyond doubt."""
+        if self._bad or not self._good:
+            return None
+        first, last = self._good[0], self._good[-1]
+        if last.batch_size >= LARGEST_FLAT and not self._wanted.limit:
+            for most in (0.0, _SLIGHT):
+                for probe in self._good[:-1]:
+                    if last.batch_size >= 4 * probe.batch_size and _growth(probe, last) <= most:
+                        return probe.batch_size
+        for probe in self._good:
+            far = last.batch_size >= _LEVEL_RATIO * probe.batch_size
+            if far and _growth(probe, last) <= 0 and _growth(first, probe) > _SLIGHT:
+                return probe.batch_size
+        return None
+
+
+def _growth(smaller: Probe, larger: Probe) -> float:
+    """The most that any memory grew between two probes, past noise, as a share of its capacity."""
+    before = {(each.rank, each.memory): each.peak_bytes for each in smaller.readings}
+    return max(
+        (
+            (each.peak_bytes - before.get((each.rank, each.memory), 0) - _NOISE_BYTES) / each.capacity_bytes
+            for each in larger.readings
+        ),
+        default=math.inf,
+    )
+
+
+def _edge(probes: Sequence[Probe], fullness: float) -> float | None:
+    curve = tightest_curve(probes, fullness)
+    edge = curve.size_at(fullness) if curve else math.inf
+    return edge if math.isfinite(edge) else None
+
+
+def _fastest(probes: Sequence[Probe], wanted: Wanted, largest: Answer) -> int | Answer:
+    """Look on both sides of the fastest size so far, until its neighbours are close."""
+    timed = [probe for probe in probes if probe.fits and probe.batch_size <= largest.batch_size]
+    best = max(timed, key=lambda probe: (probe.samples_per_second or 0.0, probe.batch_size)).batch_size
+    sizes = sorted(map(_size, timed))
+    lower = max((size for size in sizes if size < best), default=best / 4)
+    upper = min((size for size in sizes if size > best), default=best)
+    for left, right in sorted([(lower, best), (best, upper)], key=lambda gap: gap[0] / gap[1]):
+        middle = _round_down(math.sqrt(left * right), wanted)
+        if right / left > _SPEED_RATIO and middle not in sizes:
+            return middle
+    return largest if best == largest.batch_size else Answer(best, "throughput")
+
+
+def _size(probe: Probe) -> int:
+    return probe.batch_size
+
+
+def _round_down(size: float, wanted: Wanted) -> int:
+    return max(1, int(size // wanted.multiple_of)) * wanted.multiple_of

@@ -1,0 +1,98 @@
+"""The host memory of a probe: its peak, as the limit counts it, and a safe limit where there is none."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import mmap
+import re
+import resource
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from relit.rank import memory
+from relit.spec.place import Place
+from relit.system import cgroups
+from relit.wire.frames import Message
+
+#: Of the free memory. Without a limit malloc can waste a third of what it holds, and the real run has none.
+_SAFE_SHARE = 2 / 3
+#: A search keeps its first limit, so that its probes compare, while that is within this share.
+_UTMOST_SHARE = 0.85
+
+
+@dataclass
+class _Loan:
+    search: str
+    budget_bytes: int
+    #: What the search's probes have left behind, such as an optimizer's state.
+    spent_bytes: int = 0
+
+
+_loan = _Loan("", 0)
+
+
+class Gauge:
+    """The most that is counted against the limit from now on.
+
+    The kernel keeps no peak of VmData. It keeps one of the whole address space, which cannot be reset, so
+    a mapping that costs no memory raises the address space to that peak. Unlike the resident peak, this
+    sees memory that is allocated and not touched, as the limit does.
+    """
+
+    def __init__(self, undo: contextlib.ExitStack) -> None:
+        self._readable = False
+        # The mapping would count against a limit on the address space.
+        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            return
+        with contextlib.suppress(OSError, StopIteration):
+            gap = memory.status_bytes("VmPeak") - memory.status_bytes("VmSize")
+            undo.enter_context(mmap.mmap(-1, max(gap, 1), mmap.MAP_PRIVATE, prot=0))
+            self._readable = True
+
+    def read(self) -> tuple[int, int] | None:
+        """The peak and the limit, in bytes."""
+        limit = memory.limit_bytes()
+        if not self._readable or limit is None:
+            return None
+        with memory.unlimited():
+            freed = memory.status_bytes("VmPeak") - memory.status_bytes("VmSize")
+            return max(0, memory.used_bytes() + freed), limit
+
+
+def open_gauge(request: Message, place: Place, undo: contextlib.ExitStack) -> Gauge | None:
+    """Start measuring, under a limit. `undo` gets all that ends with the probe."""
+    if sys.platform != "linux":
+        if request["bounded"]:
+            return None
+        raise ValueError("Only Linux can limit a probe's memory. Pass a limit= that this machine can bear.")
+    if memory.limit_bytes() is None:
+        _lend_limit(request, request["sharers"][place.worker], undo)
+    return Gauge(undo)
+
+
+def free_bytes() -> int:
+    """What can be taken without swapping, or passing a cgroup's limit."""
+    found = re.search(r"^MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text(), re.MULTILINE)
+    assert found
+    machine, group = int(found[1]) << 10, cgroups.free_bytes()
+    return machine if group is None else min(machine, group)
+
+
+def _lend_limit(request: Message, sharers: int, undo: contextlib.ExitStack) -> None:
+    global _loan
+    share = free_bytes() / sharers
+    if _loan.search != request["search"]:
+        _loan = _Loan(request["search"], int(_SAFE_SHARE * share))
+    loan = _loan
+    if not request["timed"]:
+        undo.enter_context(memory.returning_freed_memory())
+    budget_bytes = min(loan.budget_bytes, loan.spent_bytes + int(_UTMOST_SHARE * share))
+    undo.enter_context(memory.lent_limit(budget_bytes, loan.spent_bytes))
+
+    def note_what_is_left_behind() -> None:
+        gc.collect()
+        loan.spent_bytes = max(0, memory.used_bytes())
+
+    undo.callback(note_what_is_left_behind)

@@ -1,0 +1,108 @@
+"""A rank's side of a probe: a call that is measured, kept from harm, and ended after a few optimizer steps.
+
+Each rank leaves the user's code by an exception at the end of the same optimizer step, so collectives
+still pair up, those in a `finally` too. The call then counts as returned, and no process is replaced.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from relit.frameworks.base import Stack
+from relit.rank import gauge, quiet
+from relit.rank.interrupts import ProbeEnded
+from relit.rank.stacks import Stacks
+from relit.wire.frames import Message
+
+#: The least time for which a rank that has taken its steps waits for the others to take theirs.
+_PATIENCE_S = 60.0
+
+
+class Probe:
+    """`request` is the message's `probe` field, which `policies/batch_size/probing.py` writes."""
+
+    def __init__(self, request: Message, stacks: Stacks) -> None:
+        self._request, self._stacks, self._rank = request, stacks, stacks.rank
+        self._undo = contextlib.ExitStack()
+        self._thread = threading.get_ident()
+        #: When each optimizer's steps ended.
+        self._steps: dict[int, list[float]] = collections.defaultdict(list)
+        self._devices: dict[str, tuple[int, int]] = {}
+        self._ended = False
+
+    def run(self, invoke: Callable[[], Any]) -> Message:
+        """Run the call, and return what was measured in place of its result."""
+        with self._rank.protected():
+            # An earlier probe's model may be waiting in a cycle.
+            gc.collect()
+            self._undo.enter_context(quiet.wandb_off())
+            self._undo.enter_context(self._stacks.watching(self._watch))
+            host = (
+                None
+                if self._rank.place.gpus
+                else gauge.open_gauge(self._request, self._rank.place, self._undo)
+            )
+        began_at = time.perf_counter()
+        with contextlib.suppress(ProbeEnded):
+            invoke()
+        seconds = time.perf_counter() - began_at
+        memory = {"host": reading} if host and (reading := host.read()) else {}
+        with self._rank.protected():
+            self._read_devices()
+            if self._ended:
+                for stack in self._stacks.active:
+                    stack.cut_short()
+            gc.collect()
+        self._await_peers(seconds)
+        ends = max(self._steps.values(), key=len, default=[])
+        return {
+            "rank": self._rank.place.rank,
+            "memory": {**memory, **self._devices},
+            # The first step carries the set-up, and noise only ever adds time.
+            "step_s": min((b - a for a, b in itertools.pairwise(ends)), default=seconds),
+        }
+
+    def close(self) -> None:
+        with self._rank.protected():
+            self._undo.close()
+
+    def _watch(self, stack: Stack) -> None:
+        self._undo.enter_context(stack.probing(self._after_step))
+
+    def _after_step(self, optimizer: int, tidy: Callable[[], None]) -> None:
+        # Raising on a thread of the user's own would leave the call waiting for that thread.
+        if threading.get_ident() != self._thread:
+            return
+        # The user's code may reset the device's peak for its own logs.
+        self._read_devices()
+        ends = self._steps[optimizer]
+        ends.append(time.perf_counter())
+        if self._request["steps"] is not None and len(ends) >= self._request["steps"]:
+            self._ended = True
+            tidy()
+            raise ProbeEnded
+
+    def _read_devices(self) -> None:
+        for stack in self._stacks.active:
+            for name, (peak, capacity) in stack.device_memory().items():
+                self._devices[name] = (max(peak, self._devices.get(name, (0, 0))[0]), capacity)
+
+    def _await_peers(self, seconds: float) -> None:
+        """A peer that takes fewer steps would wait for ever on a rank that has left. Make that an error."""
+        patience_s = max(_PATIENCE_S, 10 * seconds) if self._ended else 0.0
+        try:
+            self._rank.meet("probe", self._request["ranks"], patience_s)
+        except RuntimeError:
+            if self._ended:
+                raise RuntimeError(
+                    f"Rank {self._rank.place.rank} ended the probe after {self._request['steps']} optimizer "
+                    f"steps, and {patience_s:.0f} s later some rank still had not. If the ranks do not step "
+                    "together, pass steps=None, and arguments that keep the call short."
+                ) from None

@@ -1,0 +1,59 @@
+"""What the finder's tests run on the ranks."""
+
+import ctypes
+import os
+import resource
+import time
+
+import relit
+
+
+def run(function, **kwargs):
+    return function(**kwargs)
+
+
+def hold(batch_size, sample_bytes=1024, square_bytes=0, tight_rank=None):
+    """The memory is never touched, so it costs the machine nothing."""
+    times = 2 if relit.context().rank == tight_rank else 1
+    return len(bytes(times * (sample_bytes + square_bytes * batch_size) * batch_size))
+
+
+def hold_some(batch_size, samples):
+    hold(min(batch_size, samples))
+
+
+def refuse_above(batch_size, edge, error=MemoryError):
+    if batch_size > edge:
+        raise error("too large")
+
+
+def fastest_at_256(batch_size):
+    hold(batch_size, 1 << 15)
+    time.sleep(0.05 if batch_size <= 256 else 0.4)
+
+
+def terminate_above(batch_size, edge):
+    """An uncaught std::bad_alloc, which ends the process as the kernel's killer does."""
+    if batch_size > edge and relit.context().rank == 1:
+        ctypes.CDLL("libstdc++.so.6")._Znwm(ctypes.c_size_t(1 << 60))
+
+
+def state():
+    return os.getpid(), resource.getrlimit(resource.RLIMIT_DATA)[0], os.environ.get("WANDB_MODE")
+
+
+def note(batch_size, path):
+    with open(path, "a") as file:
+        print(relit.context().probe, os.environ.get("WANDB_MODE"), file=file)
+
+
+class Trainer:
+    def __init__(self):
+        self.loaded = False
+
+    def load(self):
+        self.loaded = True
+
+    def fit(self, batch_size, edge=None):
+        terminate_above(batch_size, edge) if edge else hold(batch_size)
+        return self.loaded

@@ -1,0 +1,165 @@
+"""`find_batch_size` on real gangs, with real limits. These ranks need no torch."""
+
+import json
+import resource
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+import relit
+from relit.policies.batch_size import drawing
+from tests.policies import batch_size_work as work
+
+LIMIT = 64 << 20
+
+
+def two_ranks(**keywords):
+    return relit.Compute(cpus=0.25, preload=[], **keywords).distribute("spmd", workers=2)
+
+
+@pytest.fixture(scope="module")
+def run():
+    recovery = relit.Recovery(variants=[{"batch_size": 1}], retry_on=ValueError)
+    with relit.fn(work.run).to(two_ranks(memory_limit=LIMIT), recovery=recovery) as run:
+        yield run
+
+
+def search(run, function, options=None, **kwargs):
+    return relit.find_batch_size(
+        run, kwargs={"function": function, **kwargs}, **{"headroom": 0, **(options or {})}
+    )
+
+
+@pytest.mark.parametrize(
+    "memory",
+    [
+        {"sample_bytes": LIMIT // 51},
+        {"sample_bytes": LIMIT // 500_000},
+        {"sample_bytes": 0, "square_bytes": LIMIT // 51**2},
+        {"sample_bytes": 100, "square_bytes": 1, "tight_rank": 1},
+    ],
+    ids=["linear 50", "linear 500,000", "quadratic 50", "one tight rank"],
+)
+def test_it_comes_within_three_percent_in_nine_calls(run, memory):
+    before = run(work.state)
+    found = search(run, work.hold, **memory)
+    assert len(found.probes) <= 9
+    assert not all(probe.fits for probe in found.probes), "Recovery's variant must not hide a failure"
+    (chosen,) = [probe for probe in found.probes if probe.batch_size == found.batch_size]
+    assert chosen.fits and chosen.seconds > 0 and 0.9 * LIMIT < chosen.peak_bytes <= LIMIT
+    assert chosen.tightest.rank == memory.get("tight_rank", chosen.tightest.rank)
+    run(work.hold, batch_size=int(found.batch_size / 0.97) + 1, **memory)
+    assert [bool(attempt.fault) for attempt in run.attempts] == [True, False]
+    assert run(work.state) == before
+
+
+def test_headroom_is_left_free(run):
+    found = search(run, work.hold, {"headroom": 0.25, "multiple_of": 8})
+    assert found.batch_size % 8 == 0
+    assert 0.68 < found.batch_size * 1024 / LIMIT <= 0.75
+
+
+def test_memory_that_cannot_be_seen_is_bisected(run):
+    assert 0.97 * 3000 <= search(run, work.refuse_above, {"start": 10**6}, edge=3000).batch_size <= 3000
+
+
+def test_a_batch_larger_than_the_data_ends_the_search(run):
+    found = search(run, work.hold_some, samples=10_000)
+    assert found.reason == "level" and 10_000 <= found.batch_size <= 80_000
+
+
+def test_throughput(run):
+    found = search(run, work.fastest_at_256, {"goal": "throughput", "limit": 512})
+    assert 128 <= found.batch_size <= 256 and found.reason == "throughput"
+
+
+def test_any_other_error_is_raised_at_once(run):
+    with pytest.raises(ValueError, match="too large") as raised:
+        search(run, work.refuse_above, edge=100, error=ValueError)
+    assert raised.value.fault.kind == "other" and len(run.attempts) == 1
+
+
+def test_when_one_sample_does_not_fit(run):
+    with pytest.raises(relit.OutOfMemory, match=r"Not even batch_size=1 fits.* may hold 64 MiB") as raised:
+        search(run, work.hold, sample_bytes=2 * LIMIT)
+    assert raised.value.fault.capacity_bytes == LIMIT
+
+
+def test_only_a_probe_knows_that_it_is_one_and_has_wandb_off(run, tmp_path):
+    path = tmp_path / "notes"
+    search(run, work.note, {"limit": 8}, path=path)
+    run(work.note, batch_size=1, path=path)
+    assert path.read_text().splitlines() == ["True disabled"] * 2 + [f"False {run(work.state)[0][2]}"] * 2
+
+
+def test_it_can_probe_some_of_the_workers(run):
+    found = search(run.options(workers=[0]), work.hold, tight_rank=1)
+    assert found.batch_size * 1024 > 0.9 * LIMIT
+
+
+def test_progress_a_table_and_a_picture(run, capsys):
+    found = search(run, work.hold)
+    lines = capsys.readouterr().err.splitlines()
+    for number, probe in enumerate(found.probes, 1):
+        assert f"probe {number}: batch_size={probe.batch_size}" in lines[number - 1]
+        row = [str(number), str(probe.batch_size), "yes" if probe.fits else "no"]
+        assert row in [line.split()[:3] for line in lines]
+    assert f"batch_size={found.batch_size} " in lines[-1]
+
+    data = json.loads(json.dumps(found.to_json()))
+    assert drawing.draw(data) == found._repr_svg_()
+    picture = ElementTree.fromstring(drawing.draw({**data, "arg": '<a href="x">&'}))
+    words = list(picture.itertext())
+    assert "limit: 64 MiB" in words and '<a href="x">&' in words
+    assert len(picture.findall("{*}g")) == len(found.probes) and picture.find("{*}polyline") is not None
+
+
+def test_with_no_limit_it_sets_a_safe_one_for_the_probes_alone():
+    with relit.fn(work.run).to(two_ranks()) as run:
+        before = run(work.state)
+        assert before[0][1] == resource.RLIM_INFINITY
+        found = search(run, work.hold, sample_bytes=1 << 20)
+        assert found.reason == "memory"
+        assert 0 < 2 * (found.batch_size << 20) < 0.7 * psutil.virtual_memory().total
+        assert run(work.state) == before
+        with pytest.raises(relit.OutOfMemory, match="safe share of the free memory"):
+            search(run, work.hold, sample_bytes=1 << 45)
+
+
+def test_a_pool_of_workers():
+    with relit.fn(work.hold).to(relit.Compute(cpus=0.25, preload=[], memory_limit=LIMIT)) as hold:
+        assert 0.88 < relit.find_batch_size(hold).batch_size * 1024 / LIMIT <= 0.95
+
+
+def test_a_method_and_probes_that_end_a_process():
+    with relit.cls(work.Trainer).to(two_ranks(memory_limit=LIMIT)) as trainer:
+        found = relit.find_batch_size(trainer.fit, kwargs={"edge": 40}, headroom=0, multiple_of=8)
+        assert found.batch_size == 40
+        assert "bad_alloc" in found.probes[1].fault.message
+        assert trainer.fit(40, edge=40) == [False, False]
+
+        trainer.load()
+        found = relit.find_batch_size(trainer.fit, headroom=0)
+        assert trainer.fit(found.batch_size // 2) == [True, True]
+        # Now new instances would lack what load() did.
+        with pytest.raises(relit.StateLost, match="probe of size 128") as raised:
+            relit.find_batch_size(trainer.fit, kwargs={"edge": 40})
+        assert isinstance(raised.value.__cause__, relit.OutOfMemory)
+
+
+@pytest.mark.parametrize(
+    ("remote", "options", "words"),
+    [
+        (work.hold, {}, "takes a remote function"),
+        (relit.cls(work.Trainer), {}, "one of the methods"),
+        (relit.fn(work.hold), {"arg": "batchsize"}, "Did you mean 'batch_size'"),
+        (relit.cls(work.Trainer).fit, {"arg": "bs"}, "Unknown argument 'bs'"),
+        (relit.fn(work.hold), {"arg": {"epochs": 1}}, "go in kwargs="),
+        (relit.fn(work.hold), {"kwargs": [1]}, "must be a dict"),
+    ],
+    ids=range(6),
+)
+def test_mistakes_are_named_before_anything_runs(remote, options, words):
+    with pytest.raises(TypeError, match=words):
+        relit.find_batch_size(remote, **options)
