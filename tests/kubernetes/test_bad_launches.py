@@ -65,10 +65,10 @@ def test_what_the_cluster_refuses(namespace, keywords, words):
 
 def test_a_missing_right_is_named_before_anything_is_made(make_namespace):
     rules = copy.deepcopy(documented_rules())
-    rules[0]["verbs"].remove("deletecollection")
+    rules[0]["verbs"].remove("delete")
     namespace = make_namespace([rule for rule in rules if rule["resources"] != ["pods/portforward"]])
     message = refusal(namespace.backend())
-    assert "to: deletecollection jobs, get pods/portforward, create pods/portforward." in message
+    assert "to: delete jobs, get pods/portforward, create pods/portforward." in message
     assert not namespace.get("events")
 
 

@@ -89,7 +89,8 @@ def test_the_kernel_kills_a_container(rig, lead):
     rank = rig.rank(lead)
     with rig.replacing(rank), pytest.raises(relit.OutOfMemory, match="OOMKilled") as raised:
         rig.act("eat_the_containers_memory", rank)
-    assert (raised.value.fault.kind, raised.value.fault.rank) == ("host_oom", rank)
+    fault = raised.value.fault
+    assert (fault.kind, fault.rank, fault.capacity_bytes) == ("host_oom", rank, 300 << 20)
 
 
 def test_shared_memory_fills(rig):
@@ -171,3 +172,25 @@ def test_a_node_falls_silent(rig, lead):
         error = call.exception(10)
         assert isinstance(error, relit.WorkerLost) and not isinstance(error, relit.Preempted), error
         assert (error.fault.rank, error.fault.host) == (rank, node)
+
+
+@pytest.mark.cuts_a_node
+def test_a_node_with_the_lead_and_its_heir_falls_silent_between_calls(namespace):
+    cluster.require_testbed()
+    compute = relit.Compute(backend=namespace.backend()).distribute("spmd", workers=2)
+    node, *others = cluster.nodes()
+    with contextlib.ExitStack() as mend, relit.fn(work.act) as act:
+        mend.callback(kubectl, "uncordon", node, *others)
+        kubectl("cordon", *others)
+        act.to(compute)
+        kubectl("uncordon", *others)
+        kubectl("cordon", node)
+        before = act.to(compute.distribute("spmd", workers=3))()
+        kubectl("uncordon", node)
+
+        mend.callback(cluster.cut_off, node, False)
+        cluster.cut_off(node)
+        until(lambda: not compute.is_up(), "the loss to be noticed")
+        after = act()
+        assert [old == new for old, new in zip(before, after, strict=True)] == [False, False, True]
+        assert node not in [pod["spec"]["nodeName"] for pod in namespace.get("pods")]

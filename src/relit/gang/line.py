@@ -29,7 +29,7 @@ _FIRST_DIAL_S = 60.0
 _SILENCE_S, _LOCAL_SILENCE_S = 6.0, 30.0
 #: How long the lead may be out of reach, in all, while the scheduler can be reached.
 _UNREACHABLE_S = 8.0
-#: How long this client's own network may be down. An unnamed gang waits no longer for it.
+#: How long this client's own network may be down, unless the allocation has a `reconnect_window_s`.
 _OFFLINE_S = 300.0
 _ACKNOWLEDGE_AFTER_S = 0.05
 
@@ -206,7 +206,10 @@ class Line:
         silent, began_at = self._peer.timed_out, time.monotonic()
         blame_at = began_at + _UNREACHABLE_S - _SILENCE_S * silent
         dial_s, told = (2.5 if silent else 5.0), False
-        while time.monotonic() - began_at < _OFFLINE_S:
+        window_s = getattr(self._allocation, "reconnect_window_s", _OFFLINE_S)
+        # A lasting gang goes on for at least this long without us, and its call's result waits.
+        window_s = max(window_s, (self.plan and self.plan.spec.inactivity_ttl_s) or 0.0)
+        while time.monotonic() - began_at < window_s:
             witness = asyncio.ensure_future(self._is_followed(dial_s))
             try:
                 with contextlib.suppress(OSError):
@@ -231,7 +234,7 @@ class Line:
                 how = "has fallen silent" if silent else "has gone"
                 return Fault(Kind.CRASH, message=f"The worker's host {how}.")
             await asyncio.sleep(0.25)
-        return Fault(Kind.CRASH, message=f"The gang could not be reached for {_OFFLINE_S:.0f} s.")
+        return Fault(Kind.CRASH, message=f"The gang could not be reached for {window_s:.0f} s.")
 
     async def _is_followed(self, timeout_s: float) -> bool | None:
         """Whether another host still hears the lead. None if none can be asked."""

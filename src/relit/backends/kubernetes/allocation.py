@@ -59,6 +59,8 @@ class KubernetesAllocation:
         self, gang: str, launch: str, files: Mapping[str, bytes], client: Client, settings: Mapping[str, Any]
     ) -> None:
         self.key: str | None = files["key"].decode()
+        #: How long the client may be out of touch before the gang gives up on it.
+        self.reconnect_window_s: float = settings["reconnect_window"]
         self._gang, self._launch, self._files, self._settings = gang, launch, files, settings
         self._client, self._objects = client, Objects(client, launch)
         self._lock = threading.RLock()
@@ -147,12 +149,11 @@ class KubernetesAllocation:
     def explain(self, host: Host, wait_s: float = 0.0) -> Fault | None:
         deadline = time.monotonic() + wait_s
         while True:
-            pod = self._client.list("pods", fieldSelector=f"metadata.name={host.workers[0]}")
-            if pod:
-                fault = status.read_end(None, pod[0], ())
-            else:
-                job = self._objects.jobs().get(host.id)
-                fault = status.read_end(job, None, self._objects.events(host.workers[0]))
+            try:
+                fault = self._read_end(host)
+            except LaunchError as error:
+                # Credentials that have run out say nothing of the pod, and the user can renew them.
+                raise Unreachable(str(error)) from None
             if fault or time.monotonic() >= deadline:
                 return fault and dataclasses.replace(fault, host=host.name)
             time.sleep(0.1)
@@ -164,9 +165,9 @@ class KubernetesAllocation:
                     self._retire(position)
                     self._lost_positions.add(position)
                     with contextlib.suppress(Unreachable):
-                        if self.explain(host) is None:
+                        if silent := self.explain(host) is None:
                             self._shunned_until[host.name] = time.monotonic() + _SHUN_S
-                        self._objects.end_pods([host.id])
+                        self._objects.end_pods([host.id], force=silent)
 
     def release(self) -> None:
         with self._lock:
@@ -189,6 +190,11 @@ class KubernetesAllocation:
         """The workers' pods as the API server has them, in rank order."""
         pods = self._objects.pods()
         return [pods[worker.job] for _, worker in sorted(self._workers.copy().items()) if worker.job in pods]
+
+    def _read_end(self, host: Host) -> Fault | None:
+        if pods := self._client.list("pods", fieldSelector=f"metadata.name={host.workers[0]}"):
+            return status.read_end(None, pods[0], ())
+        return status.read_end(self._objects.jobs().get(host.id), None, self._objects.events(host.workers[0]))
 
     def _want(self, position: int) -> None:
         self._workers[position] = _Worker(new_name(self._gang, position))
@@ -292,7 +298,7 @@ class KubernetesAllocation:
 
     def _put_off_deadlines(self) -> None:
         """Show that someone still waits: a Job that hears nothing for a window gives up."""
-        now, window_s = time.monotonic(), self._settings["reconnect_window"]
+        now, window_s = time.monotonic(), self.reconnect_window_s
         for worker in self._workers.values():
             if worker.uid and not worker.host and now - worker.renewed_at > window_s / 4:
                 self._set_deadline(worker, round(now - worker.asked_at + window_s))

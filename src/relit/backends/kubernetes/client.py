@@ -17,6 +17,8 @@ Object = dict[str, Any]
 _GROUPS = {"jobs": "apis/batch/v1", "networkpolicies": "apis/networking.k8s.io/v1"}
 _CONNECT_S = 5.0
 _ANSWER_S = 15.0
+#: A load balancer forgets an idle connection without a word, and a request on that would only time out.
+_STALE_S = 20.0
 _PAUSES_S = (0.0, 0.5, None)
 
 
@@ -29,6 +31,7 @@ class Client:
 
     def __init__(self, kubeconfig: str | None, context: str | None, namespace: str | None) -> None:
         self._kubeconfig = kubeconfig
+        self._used_at = time.time()
         self._use(credentials.load(kubeconfig, context))
         self.namespace = namespace or self.credentials.namespace
 
@@ -51,12 +54,9 @@ class Client:
         """None if there is none of that name."""
         return self._request("PATCH", self.url(resource, name), changes, tolerate=404)
 
-    def delete(self, resource: str, *name: str, grace_s: int | None = None, **query: str) -> None:
-        """Delete the one that is named, else all that `labelSelector` picks."""
-        if not (all(name) and (name or query)):
-            raise ValueError(f"Refusing to delete all {resource} of the namespace.")
+    def delete(self, resource: str, name: str, grace_s: int | None = None) -> None:
         options = {"propagationPolicy": "Background", "gracePeriodSeconds": grace_s}
-        self._request("DELETE", self.url(resource, *name, **query), options, tolerate=404)
+        self._request("DELETE", self.url(resource, name), options, tolerate=404)
 
     def may(self, verb: str, resource: str) -> bool:
         group = _GROUPS[resource].split("/")[1] if resource in _GROUPS else ""
@@ -108,6 +108,9 @@ class Client:
 
         kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
         data = None if body is None else json.dumps(body).encode()
+        if time.time() - self._used_at > _STALE_S:
+            self._pool.clear()
+        self._used_at = time.time()
         for pause_s in _PAUSES_S:
             headers = {"Content-Type": kind, "User-Agent": "relit", **self.credentials.headers}
             try:

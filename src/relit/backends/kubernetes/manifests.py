@@ -108,6 +108,8 @@ class Manifests:
             ("karpenter.sh/do-not-disrupt", "true"),
         ):
             pod_metadata["annotations"].setdefault(note, value)
+        # A sidecar that never ends would keep the Job from ending.
+        pod_metadata["labels"].setdefault("sidecar.istio.io/inject", "false")
         job: Object = {
             "apiVersion": "batch/v1",
             "kind": "Job",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
@@ -14,8 +15,8 @@ from relit.faults.kubetorch import ControllerRequestError
 
 #: Every right that a gang needs.
 RIGHTS = {
-    "jobs": ("create", "list", "patch", "deletecollection"),
-    "pods": ("list", "deletecollection"),
+    "jobs": ("create", "list", "patch", "delete"),
+    "pods": ("list", "delete"),
     # A WebSocket is a GET, which newer API servers also check as a creation.
     "pods/portforward": ("get", "create"),
     "secrets": ("create", "get", "patch", "delete"),
@@ -31,7 +32,8 @@ _Result = TypeVar("_Result")
 
 
 def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    if len(items) < 2:
+    # At interpreter exit no thread can be started.
+    if len(items) < 2 or not threading.main_thread().is_alive():
         return [work(item) for item in items]
     with concurrent.futures.ThreadPoolExecutor(16, thread_name_prefix="relit-kubernetes") as pool:
         return list(pool.map(work, items))
@@ -84,36 +86,33 @@ class Objects:
                 resource, {**manifest, "metadata": {**manifest["metadata"], "ownerReferences": owners}}
             )
 
-    def end_pods(self, jobs: Collection[str]) -> None:
-        # Forcing at once would free the pod's place for the scheduler while its node still counts it.
-        self.client.delete("pods", grace_s=1, labelSelector=self._of(jobs))
+    def end_pods(self, jobs: Collection[str], *, force: bool = False) -> None:
+        """Forcing frees a pod's place for the scheduler while its node, if that is alive, still counts it."""
+        pods = [pod["metadata"]["name"] for job, pod in self.pods().items() if job in jobs]
+        in_parallel(lambda pod: self.client.delete("pods", pod, grace_s=0 if force else 1), pods)
         for job in jobs:
-            self._dying.setdefault(job, time.monotonic() + _CONFIRM_S)
+            if force:
+                self._dying.pop(job, None)
+            else:
+                self._dying.setdefault(job, time.monotonic() + _CONFIRM_S)
 
     def remove_jobs(self, jobs: Collection[str]) -> None:
-        self.client.delete("jobs", labelSelector=self._of(jobs))
+        in_parallel(lambda job: self.client.delete("jobs", job), list(jobs))
         self.end_pods(jobs)
 
     def force_overdue_pods(self) -> None:
         if overdue := [job for job, due in self._dying.items() if due < time.monotonic()]:
-            self.client.delete("pods", grace_s=0, labelSelector=self._of(overdue))
-            for job in overdue:
-                del self._dying[job]
+            self.end_pods(overdue, force=True)
 
     def remove_all(self) -> None:
-        client = self.client
-        client.delete("jobs", labelSelector=self._selector)
-        client.delete("pods", grace_s=1, labelSelector=self._selector)
-        client.delete("secrets", self._launch)
-        began_at = time.monotonic()
-        while self.pods() and (waited_s := time.monotonic() - began_at) < 2 * _CONFIRM_S:
+        self.remove_jobs(self.jobs())
+        self.client.delete("secrets", self._launch)
+        deadline = time.monotonic() + 2 * _CONFIRM_S
+        while (left := self.pods()) and time.monotonic() < deadline:
+            if latecomers := left.keys() - self._dying.keys():
+                self.end_pods(latecomers)
             self.force_overdue_pods()
-            if waited_s > _CONFIRM_S:
-                client.delete("pods", grace_s=0, labelSelector=self._selector)
             time.sleep(0.1)
         # An account that may not delete one has made none.
         with contextlib.suppress(ControllerRequestError):
-            client.delete("networkpolicies", self._launch)
-
-    def _of(self, jobs: Collection[str]) -> str:
-        return f"{self._selector},{WORKER} in ({','.join(jobs)})"
+            self.client.delete("networkpolicies", self._launch)

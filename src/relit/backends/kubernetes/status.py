@@ -14,6 +14,7 @@ from relit.faults.advice import advice_for
 from relit.faults.errors import LaunchError
 from relit.faults.fault import Fault, Kind
 from relit.faults.kubetorch import ImagePullError, PodContainerError, ResourceNotAvailableError
+from relit.spec.quantities import parse_bytes
 
 _PULL_MAY_MEND = re.compile(
     r"time(d )?out|deadline exceeded|qps exceeded|too ?many ?requests|\b(429|50[0234])\b|connection reset|"
@@ -110,8 +111,6 @@ def read_end(job: Object | None, pod: Object | None, events: Sequence[Object]) -
         words = cause.get("message") or status.get("message") or "it was deleted"
         if cause.get("reason") in _NODE_LOST:
             return Fault(Kind.CRASH, message=f"Pod {name} lost its node: {words}.")
-        if "low on resource: memory" in words:
-            return _out_of_memory(f"Pod {name} was evicted: {words}")
         return Fault(Kind.PREEMPTED, message=f"Pod {name} was taken back: {words.strip().rstrip('.')}.")
     ended = next(filter(None, (dig(each, "state", "terminated") for each in _suspects(pod))), None)
     if status.get("reason") or ended is None:
@@ -121,7 +120,15 @@ def read_end(job: Object | None, pod: Object | None, events: Sequence[Object]) -
     if ended.get("reason") == "OOMKilled" and ended["exitCode"] in (128, 137):
         limit = dig(pod["spec"]["containers"][0], "resources", "limits", "memory")
         message = f"The kernel killed the container of pod {name} (OOMKilled)."
-        return _out_of_memory(message, int(limit) if limit and limit.isdigit() else None)
+        capacity = parse_bytes("memory", limit) if limit and not limit.endswith("m") else None
+        return Fault(
+            Kind.HOST_OOM, message=message, capacity_bytes=capacity, advice=advice_for(Kind.HOST_OOM)
+        )
+    if ended["exitCode"] == 0 and not ended.get("message"):
+        message = (
+            f"The agent of pod {name} ended, as it does when left alone for longer than reconnect_window."
+        )
+        return Fault(Kind.CRASH, message=message)
     how = f"ended with code {ended['exitCode']} ({ended.get('reason')})"
     return Fault(Kind.CRASH, message=f"Pod {name} {how}. {ended.get('message', '')}".strip())
 
@@ -166,7 +173,8 @@ def _read_containers(pod: Object, events: Sequence[Object]) -> Start:
             return Start(Stage.WAITING, f"{reason}: {words}", PodContainerError, doubtful=True)
     if dig(_container(pod), "state", "running"):
         return Start(Stage.WAITING, "the agent to start")
-    latest = events[-1] if events else {}
+    # The probe fails as a matter of course until the agent listens.
+    latest = next((event for event in reversed(events) if event.get("reason") != "Unhealthy"), {})
     is_telling = latest.get("reason") == "Pulling" or latest.get("type") == "Warning"
     return Start(
         Stage.WAITING, f"the container: {_message(latest)}" if is_telling else "the container to start"
@@ -178,12 +186,6 @@ def _about_python(pod: Object, words: str) -> str:
     if f'exec: "{python}"' not in words and "relit needs Python" not in words:
         return ""
     return " Use an image that has Python 3.10 or newer, or name its path with Image(python_path=...)."
-
-
-def _out_of_memory(message: str, capacity_bytes: int | None = None) -> Fault:
-    return Fault(
-        Kind.HOST_OOM, message=message, capacity_bytes=capacity_bytes, advice=advice_for(Kind.HOST_OOM)
-    )
 
 
 def _was_taken(pod: Object) -> bool:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from relit.backends.kubernetes.client import Client
 from relit.backends.kubernetes.credentials import Credentials
+from relit.faults.errors import LaunchError
 from relit.faults.kubetorch import ControllerRequestError
 
 if TYPE_CHECKING:
@@ -24,25 +25,24 @@ _OPEN_S = 8.0
 _PIECE_BYTES = 256 << 10
 
 
-def connect(client: Client, pod: str, port: int) -> socket.socket:
+def connect(client: Client, pod: str, port: int, *, may_renew: bool = True) -> socket.socket:
     from websockets.exceptions import InvalidStatus
 
     url = "ws" + client.url("pods", pod, "portforward", ports=str(port)).removeprefix("http")
-    for last_try in (False, True):
-        try:
-            return _start(client.credentials, url)
-        except InvalidStatus as error:
-            status, reason = error.response.status_code, bytes(error.response.body).decode(errors="replace")
-            if status == 401 and not last_try:
-                client.renew_credentials()
-                continue
-            message = f"Kubernetes refused a port-forward to pod {pod} (HTTP {status}): {reason.strip()}"
-            if status == 403:
-                raise ControllerRequestError(message, "GET", url, status) from None
-            raise ConnectionRefusedError(message) from None
-        except Exception as error:
-            raise ConnectionError(f"There is no port-forward to pod {pod}: {error!r}") from None
-    raise AssertionError
+    try:
+        return _start(client.credentials, url)
+    except InvalidStatus as error:
+        status, reason = error.response.status_code, bytes(error.response.body).decode(errors="replace")
+    except Exception as error:
+        raise ConnectionError(f"There is no port-forward to pod {pod}: {error!r}") from None
+    if status == 401 and may_renew:
+        with contextlib.suppress(LaunchError):
+            client.renew_credentials()
+        return connect(client, pod, port, may_renew=False)
+    message = f"Kubernetes refused a port-forward to pod {pod} (HTTP {status}): {reason.strip()}"
+    if status == 403:
+        raise ControllerRequestError(message, "GET", url, status)
+    raise ConnectionRefusedError(message)
 
 
 def _start(credentials: Credentials, url: str) -> socket.socket:
