@@ -1,11 +1,17 @@
 """What the finder's tests run on the ranks."""
 
+import contextlib
 import ctypes
 import os
 import resource
+import subprocess
+import sys
 import time
 
+import psutil
+
 import relit
+from relit.rank import reserve
 
 
 def run(function, **kwargs):
@@ -36,6 +42,35 @@ def terminate_above(batch_size, edge):
     """An uncaught std::bad_alloc, which ends the process as the kernel's killer does."""
     if batch_size > edge and relit.context().rank == 1:
         ctypes.CDLL("libstdc++.so.6")._Znwm(ctypes.c_size_t(1 << 60))
+
+
+def shrink_machine(size_bytes):
+    """Have this rank believe in a machine whose memory only its children use."""
+
+    def free_bytes():
+        held = 0
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                held += child.memory_info().shared
+        return size_bytes - held
+
+    reserve.free_bytes = free_bytes
+
+
+def load_in_child(batch_size):
+    """A MiB of shared memory for each sample, which the rank's limit cannot see."""
+    source = f"""
+import mmap, time
+batch = mmap.mmap(-1, {batch_size} << 20)
+for _ in range({batch_size}):
+    batch.write(bytes(1 << 20))
+time.sleep({300 if batch_size > 100 else 0})
+"""
+    subprocess.run([sys.executable, "-S", "-c", source], check=True)
+
+
+def children():
+    return [child.pid for child in psutil.Process().children()]
 
 
 def state():

@@ -126,6 +126,12 @@ def test_with_no_limit_it_sets_a_safe_one_for_the_probes_alone():
         with pytest.raises(relit.OutOfMemory, match="safe share of the free memory"):
             search(run, work.hold, sample_bytes=1 << 45)
 
+        run(work.shrink_machine, size_bytes=128 << 20)
+        found = search(run, work.load_in_child, {"start": 64, "multiple_of": 64})
+        assert found.batch_size == 64
+        assert "stopped when the machine had less than 19.2 MiB free" in found.probes[1].fault.message
+        assert run(work.children) == [[], []] and run(work.state) == before
+
 
 def test_a_pool_of_workers():
     with relit.fn(work.hold).to(relit.Compute(cpus=0.25, preload=[], memory_limit=LIMIT)) as hold:

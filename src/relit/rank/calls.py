@@ -15,7 +15,7 @@ from typing import Any
 
 from relit.rank import coroutines, failures, host, memory
 from relit.rank.context import Context, Running
-from relit.rank.interrupts import Interrupted, Interrupts
+from relit.rank.interrupts import Interrupted, Interrupts, raise_in
 from relit.rank.loader import Loader
 from relit.rank.probe import Probe
 from relit.rank.stacks import Stacks
@@ -76,7 +76,7 @@ class Calls:
         def leave() -> None:
             with self._side_lock:
                 self._side_threads.pop(attempt, None)
-                _raise_in(threading.get_ident(), None)
+                raise_in(threading.get_ident(), None)
 
         try:
             self._link.tell(*self._run(message, body, enter, leave))
@@ -86,7 +86,7 @@ class Calls:
     def interrupt_side(self, attempt: str) -> None:
         with self._side_lock:
             if thread := self._side_threads.pop(attempt, None):
-                _raise_in(thread, Interrupted)
+                raise_in(thread, Interrupted)
 
     def _context(self, message: Message) -> Context:
         place, trial = self.place, message.get("trial")
@@ -187,10 +187,3 @@ def _encode(result: object, as_json: bool) -> Chunks:
             f"The result, of type {type(result).__name__}, cannot be sent back: {error}. "
             f"Return values that {'JSON can hold' if as_json else 'can be pickled'}, or save it to a file."
         ) from None
-
-
-def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
-    """None takes back an exception that has not been raised yet."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(
-        ctypes.c_ulong(thread), ctypes.py_object(kind) if kind else None
-    )

@@ -5,21 +5,16 @@ from __future__ import annotations
 import contextlib
 import gc
 import mmap
-import re
 import resource
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 
-from relit.rank import memory
-from relit.spec.place import Place
-from relit.system import cgroups
+from relit.rank import memory, reserve
 from relit.wire.frames import Message
 
 #: Of the free memory. Without a limit malloc can waste a third of what it holds, and the real run has none.
 _SAFE_SHARE = 2 / 3
 #: A search keeps its first limit, so that its probes compare, while that is within this share.
-_UTMOST_SHARE = 0.85
+_UTMOST_SHARE = 0.8
 
 
 @dataclass
@@ -61,28 +56,10 @@ class Gauge:
             return max(0, memory.used_bytes() + freed), limit
 
 
-def open_gauge(request: Message, place: Place, undo: contextlib.ExitStack) -> Gauge | None:
-    """Start measuring, under a limit. `undo` gets all that ends with the probe."""
-    if sys.platform != "linux":
-        if request["bounded"]:
-            return None
-        raise ValueError("Only Linux can limit a probe's memory. Pass a limit= that this machine can bear.")
-    if memory.limit_bytes() is None:
-        _lend_limit(request, request["sharers"][place.worker], undo)
-    return Gauge(undo)
-
-
-def free_bytes() -> int:
-    """What can be taken without swapping, or passing a cgroup's limit."""
-    found = re.search(r"^MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text(), re.MULTILINE)
-    assert found
-    machine, group = int(found[1]) << 10, cgroups.free_bytes()
-    return machine if group is None else min(machine, group)
-
-
-def _lend_limit(request: Message, sharers: int, undo: contextlib.ExitStack) -> None:
+def lend_limit(request: Message, sharers: int, undo: contextlib.ExitStack) -> None:
+    """Limit this rank to its share of the free memory, among `sharers` ranks, until `undo` closes."""
     global _loan
-    share = free_bytes() / sharers
+    share = reserve.free_bytes() / sharers
     if _loan.search != request["search"]:
         _loan = _Loan(request["search"], int(_SAFE_SHARE * share))
     loan = _loan

@@ -8,6 +8,7 @@ it is forced, only a half-sent frame holds it back.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import signal
 import sys
 import threading
@@ -95,3 +96,10 @@ def _is_delicate(frame: types.FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def raise_in(thread: int, kind: type[BaseException] | None) -> None:
+    """None takes back an exception that has not been raised yet."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(thread), ctypes.py_object(kind) if kind else None
+    )

@@ -10,14 +10,16 @@ import collections
 import contextlib
 import gc
 import itertools
+import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 from relit.frameworks.base import Stack
-from relit.rank import gauge, quiet
+from relit.rank import gauge, memory, quiet
 from relit.rank.interrupts import ProbeEnded
+from relit.rank.reserve import Reserve
 from relit.rank.stacks import Stacks
 from relit.wire.frames import Message
 
@@ -44,16 +46,13 @@ class Probe:
             gc.collect()
             self._undo.enter_context(quiet.wandb_off())
             self._undo.enter_context(self._stacks.watching(self._watch))
-            host = (
-                None
-                if self._rank.place.gpus
-                else gauge.open_gauge(self._request, self._rank.place, self._undo)
-            )
+            reserve = self._limit_host()
+            host = gauge.Gauge(self._undo) if memory.limit_bytes() else None
         began_at = time.perf_counter()
-        with contextlib.suppress(ProbeEnded):
+        with reserve.kept() if reserve else contextlib.nullcontext(), contextlib.suppress(ProbeEnded):
             invoke()
         seconds = time.perf_counter() - began_at
-        memory = {"host": reading} if host and (reading := host.read()) else {}
+        readings = {"host": reading} if host and (reading := host.read()) else {}
         with self._rank.protected():
             self._read_devices()
             if self._ended:
@@ -64,7 +63,7 @@ class Probe:
         ends = max(self._steps.values(), key=len, default=[])
         return {
             "rank": self._rank.place.rank,
-            "memory": {**memory, **self._devices},
+            "memory": {**readings, **self._devices},
             # The first step carries the set-up, and noise only ever adds time.
             "step_s": min((b - a for a, b in itertools.pairwise(ends)), default=seconds),
         }
@@ -72,6 +71,21 @@ class Probe:
     def close(self) -> None:
         with self._rank.protected():
             self._undo.close()
+
+    def _limit_host(self) -> Reserve | None:
+        """A CPU rank with no limit of its own gets one. CUDA maps too much for a GPU rank to have one."""
+        place = self._rank.place
+        if place.gpus or memory.limit_bytes() is not None:
+            return None
+        if sys.platform != "linux":
+            if self._request["bounded"]:
+                return None
+            raise ValueError(
+                "Only Linux can limit a probe's memory. Pass a limit= that this machine can bear."
+            )
+        reserve = Reserve(self._undo)
+        gauge.lend_limit(self._request, self._request["sharers"][place.worker], self._undo)
+        return reserve
 
     def _watch(self, stack: Stack) -> None:
         self._undo.enter_context(stack.probing(self._after_step))
