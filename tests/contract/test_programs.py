@@ -154,3 +154,17 @@ def test_a_module_that_fails_on_import_is_raised_by_to_and_leaves_nothing(site, 
         project, HEAD + program, env=site.environment
     )
     gone()
+
+
+def test_a_package_that_has_its_own_requirements_file_is_still_a_package(site, project, gone):
+    (project / "models").mkdir()
+    (project / "models/requirements.txt").touch()
+    (project / "models/small.py").write_text("def name():\n    return __name__\n")
+    program = """
+    from models import small
+
+    if __name__ == "__main__":
+        print(relit.fn(small.name).to(compute())())
+    """
+    assert str(["models.small"] * 2) in run_program(project, HEAD + program, env=site.environment)
+    gone()

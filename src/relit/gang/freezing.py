@@ -82,7 +82,7 @@ def freeze(name: str, source: Source, init_args: Mapping[str, Any] | None, *, in
     )
     sends_code = source.sync_dir is not False and source.remote_dir is None
     own_files = [each for each in (file, script and script.file) if each and project.is_users(each)]
-    imported = {**project.imported_files(), **({script.file: "__main__"} if script else {})}
+    imported = {**project.imported_files(), **({script.file: script.module.name} if script else {})}
     roots = _roots(source, own_files, imported) if sends_code else {}
     manifests = {}
     for root, paths in roots.items():
@@ -171,7 +171,8 @@ def _roots(source: Source, own_files: list[str], imported: dict[str, str]) -> di
     starts = [(os.path.dirname(file), _import_base(file, imported.get(file, ""))) for file in own_files]
     for folder, base in starts or [(os.path.realpath("."),) * 2]:
         if root_of(folder) is None and folder != "/":
-            marked = project.marked_root(folder)
+            # A marker inside a package does not count: the package is imported from above it.
+            marked = project.marked_root(base)
             roots[marked or base] = list(
                 project.project_files(marked) if marked else project.loose_files(base)
             )
