@@ -111,6 +111,8 @@ class Agent:
         family = socket.AF_INET6 if both or ":" in config.listen_address else socket.AF_INET
         address = (config.listen_address, config.listen_port)
         listener = socket.create_server(address, family=family, dualstack_ipv6=both)
+        # asyncio does not set this for such a listener, and a second small message would wait 40 ms.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         inward = tls.context(self._key, server=True)
         server = await loop.create_server(
             self._accept, sock=listener, ssl=inward, ssl_handshake_timeout=_HELLO_S
