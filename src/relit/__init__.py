@@ -11,15 +11,26 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from relit.api import distributed as distributed
     from relit.api import images as images
     from relit.api.binding import Attempt as Attempt
     from relit.api.compute import Compute as Compute
     from relit.api.config import config as config
+    from relit.api.decorators import async_ as async_
+    from relit.api.decorators import autoscale as autoscale
+    from relit.api.decorators import compute as compute
+    from relit.api.decorators import distribute as distribute
     from relit.api.image import Image as Image
     from relit.api.remote import Cls as Cls
     from relit.api.remote import Fn as Fn
     from relit.api.remote import cls as cls
     from relit.api.remote import fn as fn
+    from relit.api.secret import Secret as Secret
+    from relit.api.secret import secret as secret
+    from relit.api.store import get as get
+    from relit.api.store import ls as ls
+    from relit.api.store import put as put
+    from relit.api.store import rm as rm
     from relit.api.volume import Volume as Volume
     from relit.backends.kubernetes import Kubernetes as Kubernetes
     from relit.backends.local import Local as Local
@@ -47,9 +58,12 @@ _NAMES = {
     "api.binding": "Attempt",
     "api.compute": "Compute",
     "api.config": "config",
+    "api.decorators": "async_ autoscale compute distribute",
     "api.image": "Image",
     "api.remote": "Cls Fn cls fn",
+    "api.secret": "Secret secret",
     "api.settings": "DebugConfig Endpoint LoggingConfig MetricsConfig app deep_breakpoint",
+    "api.store": "BroadcastWindow get ls put rm",
     "api.volume": "Volume",
     "backends.kubernetes": "Kubernetes",
     "backends.local": "Local",
@@ -72,7 +86,7 @@ _NAMES = {
     "rank.context": "context",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
-_MODULES = {"images": "api.images", "torch": "torch"}
+_MODULES = {"distributed": "api.distributed", "images": "api.images", "torch": "torch"}
 
 # `import *` must not bring in relit.torch, which needs PyTorch and would hide it.
 __all__ = sorted({*_HOMES, *_MODULES} - {"torch"})

@@ -39,11 +39,13 @@ class Children:
         self.watch(child.pid, ended)
         return child.pid
 
-    async def run(self, command: Sequence[str], **options: Any) -> tuple[int, str, str]:
+    async def run(
+        self, command: Sequence[str], on_start: Callable[[int], None] = lambda pid: None, **options: Any
+    ) -> tuple[int, str, str]:
         """A command's exit code and the ends of its two outputs. What it leaves running is not waited for."""
         ended: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
-            self.start(command, ended.set_result, stdout=stdout, stderr=stderr, **options)
+            on_start(self.start(command, ended.set_result, stdout=stdout, stderr=stderr, **options))
             code = await asyncio.shield(ended)
             return code, _end_of(stdout.fileno()), _end_of(stderr.fileno())
 

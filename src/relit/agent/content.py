@@ -27,12 +27,17 @@ class Content:
         self._services = services
         self._active: dict[str, dict[str, str]] = {}
         self._activating = asyncio.Lock()
+        #: When each file that relit has written for the ranks was last changed.
+        self.placed: dict[str, int] = {}
         self._publish()
 
     def path_of(self, digest: str) -> Path:
         if not re.fullmatch(r"[0-9a-f]+", digest):
             raise ValueError(f"{digest!r} is not a digest.")
         return self._store / digest
+
+    def manifest(self, digest: str) -> Manifest:
+        return Manifest.decode(self.path_of(digest).read_bytes())
 
     def home_of(self, root: str) -> str:
         """Where the copy of a project lies. It keeps its own name, which code sometimes relies on."""
@@ -56,10 +61,10 @@ class Content:
 
     def needed_by(self, plan: Plan) -> list[str]:
         """The digests of all that a plan refers to."""
-        digests: list[str | None] = []
+        digests: list[str | None] = [plan.supplies.secrets]
         try:
-            for digest in plan.catalog.manifests.values():
-                digests += [digest, *Manifest.decode(self.path_of(digest).read_bytes()).files.values()]
+            for digest in (*plan.catalog.manifests.values(), *plan.supplies.manifests):
+                digests += [digest, *self.manifest(digest).files.values()]
             for entry in plan.catalog.callables.values():
                 recipe = Recipe.decode(self.path_of(entry["recipe"]).read_bytes())
                 digests += [entry["recipe"], recipe.pickled, recipe.init_args]
@@ -90,30 +95,32 @@ class Content:
             partial.replace(self.path_of(digest))
 
     def _activate(self, digest: str) -> None:
-        manifest = Manifest.decode(self.path_of(digest).read_bytes())
+        manifest = self.manifest(digest)
         home = manifest.root if manifest.in_place else self.home_of(manifest.root)
         earlier = self._active.get(manifest.root)
         if earlier and earlier["manifest"] == digest:
             return
         if not manifest.in_place:
-            before = Manifest.decode(self.path_of(earlier["manifest"]).read_bytes()).files if earlier else {}
-            self._write_copy(Path(home), manifest, before)
+            before = self.manifest(earlier["manifest"]).files if earlier else {}
+            self.write_copy(Path(home), manifest, before)
         self._active[manifest.root] = {"manifest": digest, "home": home}
         self._publish()
 
-    def _write_copy(self, home: Path, manifest: Manifest, before: dict[str, str]) -> None:
+    def write_copy(self, home: Path, manifest: Manifest, before: dict[str, str]) -> None:
+        """`before` is what was last written there."""
         for name in before.keys() - manifest.files.keys():
             with contextlib.suppress(OSError):
                 # What a rank has written there is not ours to delete.
                 if digest_of((home / name).read_bytes()) == before[name]:
                     (home / name).unlink()
         executables = set(manifest.executables)
-        partial = self._folder / "partial-copy"
         for name, digest in manifest.files.items():
             if before.get(name) != digest:
                 (home / name).parent.mkdir(parents=True, exist_ok=True)
+                partial = (home / name).with_name(f".partial-{self._services.host_id}")
                 shutil.copyfile(self.path_of(digest), partial)
                 partial.chmod(0o755 if name in executables else 0o644)
+                self.placed[str(home / name)] = partial.stat().st_mtime_ns
                 partial.replace(home / name)
 
     def _publish(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from relit.frameworks.registry import framework_of
 from relit.rank import memory
-from relit.system import processes
+from relit.system import processes, store
 from relit.wire.plan import Host, Plan
 
 _REFERENCE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
@@ -39,6 +39,8 @@ def base_environment(plan: Plan, host: Host) -> dict[str, str]:
         interface = "lo" if sys.platform == "linux" else "lo0"
         defaults.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
     own = {processes.AGENT_MARK: os.environ[processes.AGENT_MARK]}
+    if plan.supplies.store:
+        own[store.VARIABLE] = plan.supplies.store
     framework = framework_of(spec.layout).template_environment(spec)
     return {**defaults, **os.environ, **plan.inherited, **framework, **own}
 
@@ -46,7 +48,11 @@ def base_environment(plan: Plan, host: Host) -> dict[str, str]:
 def expand(variables: Mapping[str, str], environment: dict[str, str]) -> None:
     """Set variables in order. As in a shell, `$NAME` sees those before it, and is empty if it is unset."""
     for name, value in variables.items():
-        environment[name] = _REFERENCE.sub(lambda found: environment.get(found[1] or found[2], ""), value)
+        environment[name] = expanded(value, environment)
+
+
+def expanded(text: str, environment: Mapping[str, str]) -> str:
+    return _REFERENCE.sub(lambda found: environment.get(found[1] or found[2], ""), text)
 
 
 def _is_loopback(address: str) -> bool:

@@ -145,7 +145,7 @@ class Lead:
     def _enlist(self, host: Host, route: Peer | Supervisor) -> Member:
         member = self._members[host.id] = Member(host, route)
         if isinstance(route, Peer):
-            route.on_message = lambda message, body: self._hear_host(member, message, (body,))
+            route.on_message = lambda message, body: self._hear_peer(member, route, message, body)
             route.on_close = lambda: self._lose(member, route.timed_out)
         else:
             route.report = lambda message, body: self._hear_host(member, message, body)
@@ -204,6 +204,12 @@ class Lead:
         return dataclasses.replace(fault, rank=rank, worker=worker, host=host)
 
     # Events and commands
+
+    def _hear_peer(self, member: Member, peer: Peer, message: Message, body: memoryview) -> None:
+        if message["type"] == "service":
+            peer.answer(message, self._services.serve(message, body))
+        else:
+            self._hear_host(member, message, (body,))
 
     def _hear_host(self, member: Member, message: Message, body: Chunks) -> None:
         kind = message["type"]

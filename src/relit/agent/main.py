@@ -23,6 +23,8 @@ from relit.agent.config import AgentConfig
 from relit.agent.content import Content
 from relit.agent.lead import Lead
 from relit.agent.services import Services
+from relit.agent.shell import Shell
+from relit.agent.store import StoreRelay
 from relit.agent.supervisor import Supervisor
 from relit.faults import diagnose
 from relit.faults.fault import Fault, Kind
@@ -72,6 +74,13 @@ class Agent:
         self._content = content
         self._supervisor = Supervisor(config.folder, children, content, self._services)
         self._services.register("content", content)
+        setup = self._supervisor.setup
+        self._services.register("setup", setup)
+        self._services.register("outputs", setup.outputs)
+        self._services.register("shell", Shell(children, setup))
+        self._services.register("store", StoreRelay(config.folder, lambda: self._leader, self._first_client))
+        #: How many of the clients' shell commands are running. Like a call, one is never inactivity.
+        self._commands = 0
         self._lead: Lead | None = None
         self._leader: Peer | None = None
         self._leaderless_since = time.monotonic()
@@ -175,13 +184,26 @@ class Agent:
         lead = self._lead = self._lead or Lead(self._supervisor, self._services, self._content)
 
         def hear(message: Message, body: memoryview) -> None:
-            if message["type"] in ("service", "shutdown"):
+            if message.get("service") == "shell":
+                peer.answer(message, self._run_command(lead, message, body))
+            elif message["type"] in ("service", "shutdown"):
                 self._hear_anyone(peer, message, body)
             else:
                 lead.hear_client(client, peer, message, body)
 
         peer.on_message = hear
         lead.clients.add(client, peer)
+
+    async def _run_command(self, lead: Lead, message: Message, body: memoryview) -> Answer:
+        self._commands += 1
+        try:
+            return await self._services.serve(message, body)
+        finally:
+            self._commands -= 1
+            lead.active_at = time.monotonic()
+
+    def _first_client(self) -> Peer | None:
+        return next(iter(self._lead.clients.peers.values()), None) if self._lead else None
 
     def _follow(self, peer: Peer) -> None:
         def hear(message: Message, body: memoryview) -> None:
@@ -226,7 +248,8 @@ class Agent:
             # With no plan there is no `inactivity_ttl` to end a lasting gang.
             window_s = config.client_window_s or (None if lead.plan else config.lead_window_s)
             abandoned = window_s is not None and alone_s > window_s
-            if abandoned or (ttl_s is not None and lead.idle and now - lead.active_at > ttl_s):
+            idle = lead.idle and not self._commands
+            if abandoned or (ttl_s is not None and idle and now - lead.active_at > ttl_s):
                 lead.clients.tell_all({"type": "expired"})
                 self._shut_down_gang(2.0)
         elif not self._leader and now - self._leaderless_since > (config.lead_window_s or float("inf")):

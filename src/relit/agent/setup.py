@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import os
-import sys
 from collections.abc import Callable
 
 from relit.agent.children import Children
 from relit.agent.content import Content
-from relit.agent.environment import base_environment, expand
+from relit.agent.environment import base_environment
+from relit.agent.outputs import Outputs
+from relit.agent.secrets import Secrets
+from relit.agent.steps import Steps
 from relit.agent.template import Blueprint, Templates
+from relit.faults.kubetorch import ServiceTimeoutError, StartupError
 from relit.frameworks.registry import framework_of
 from relit.spec.placement import assign_gpus
 from relit.system import gpus
+from relit.wire.frames import Message
+from relit.wire.peer import Answer
 from relit.wire.plan import Host, Plan
 
 
@@ -26,6 +31,10 @@ class Setup:
         self.environment: dict[str, str] = {}
         self.directory = ""
         self.gpus_by_worker: list[list[str]] = []
+        self.steps = Steps(folder, children, content, on_output)
+        self.outputs = Outputs(folder, content.placed)
+        self._secrets = Secrets(content)
+        self._supplying: asyncio.Task[tuple[str, dict[str, str]]] | None = None
         self._folder = folder
         self._children = children
         self._content = content
@@ -37,9 +46,7 @@ class Setup:
         spec = plan.spec
         self.gpus_by_worker = await asyncio.to_thread(_place, plan, host)
         self.directory = self._working_directory(plan)
-        environment = base_environment(plan, host)
-        for step in spec.runtime.steps:
-            expand(step["variables"], environment)
+        interpreter, environment = await self._supply_in_time(plan, host)
         environment.update(spec.runtime.env_vars)
         self.environment = environment
 
@@ -47,6 +54,7 @@ class Setup:
         preload = framework.preload if spec.runtime.preload is None else tuple(spec.runtime.preload)
         key = (
             spec.runtime,
+            plan.supplies.seen_by_template,
             preload,
             spec.layout.options,
             framework.template_environment(spec),
@@ -58,9 +66,41 @@ class Setup:
             if self.templates:
                 self.templates.close()
             requirement = framework.requirement if spec.runtime.preload is None else ""
-            blueprint = Blueprint(sys.executable, environment, preload, requirement, self._folder)
+            blueprint = Blueprint(interpreter, environment, preload, requirement, self._folder)
             self.templates, self._template_key = Templates(blueprint, self._children, self._on_output), key
         return is_new
+
+    async def op_cancel(self, message: Message, body: memoryview) -> Answer:
+        """End the step that is running, so that it does not hold up the next plan."""
+        if self._supplying:
+            self._supplying.cancel()
+        return {}, ()
+
+    def close(self) -> None:
+        self._secrets.close()
+        if self.templates:
+            self.templates.close()
+
+    async def _supply_in_time(self, plan: Plan, host: Host) -> tuple[str, dict[str, str]]:
+        supplying = self._supplying = asyncio.ensure_future(self._supply(plan, host))
+        if not (await asyncio.wait([supplying], timeout=plan.spec.launch_deadline_s))[0]:
+            supplying.cancel()
+            await asyncio.wait([supplying])
+            raise ServiceTimeoutError("The image's steps did not finish in time. Raise launch_timeout.")
+        if supplying.cancelled():
+            raise StartupError("The image's steps were cancelled.")
+        return supplying.result()
+
+    async def _supply(self, plan: Plan, host: Host) -> tuple[str, dict[str, str]]:
+        if plan.project_root is not None:
+            for root in (self._content.home_of(plan.project_root), self.directory):
+                await asyncio.to_thread(self.outputs.watch, root)
+        supplies = plan.supplies
+        async with self.outputs.not_counting(bool(supplies.steps or supplies.added or supplies.secrets)):
+            environment = base_environment(plan, host)
+            environment.update(self._secrets.install(supplies.secrets, self.directory))
+            environment.update(plan.spec.runtime.env_vars)
+            return await self.steps.run(plan, host.id, environment, self.directory)
 
     def _working_directory(self, plan: Plan) -> str:
         if plan.project_root is None:

@@ -117,8 +117,7 @@ class Supervisor:
         for process in processes:
             process.kill()
         await _until_gone(processes, 5.0)
-        if self.setup.templates:
-            self.setup.templates.close()
+        self.setup.close()
 
     # Commands from the lead
 

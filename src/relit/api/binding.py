@@ -18,15 +18,18 @@ from typing import Any, Protocol, runtime_checkable
 from relit.api import gangs, names
 from relit.api.compute import Compute
 from relit.api.config import config
+from relit.api.secret import read_secrets
+from relit.api.settings import SERIALIZATIONS
 from relit.backends import registry
 from relit.backends.base import Backend
 from relit.faults.errors import RemoteError
 from relit.faults.fault import Fault
 from relit.frameworks.registry import framework_of
-from relit.gang import calls
+from relit.gang import calls, outputs
 from relit.gang.calls import Call
 from relit.gang.freezing import Frozen, Source, check_sendable, freeze
 from relit.gang.gang import Gang
+from relit.gang.supplies import Packer, check_steps
 from relit.rank.host import in_rank
 from relit.spec.spec import Spec
 
@@ -65,6 +68,9 @@ class Binding:
         self.policy: Policy | None = None
         self.stream_logs: bool | None = None
         self.attempts: list[Attempt] = []
+        self.serializations: Sequence[str] = SERIALIZATIONS
+        #: Whether `@compute` made this handle.
+        self.declared = False
         #: Whether this handle started its gang, as opposed to joining one.
         self.launched = False
         #: Since the instances were built: how many calls have been made, and whether one has committed.
@@ -90,6 +96,7 @@ class Binding:
         with self.lock:
             self.named |= reuse
             spec, backend = compute.spec(), registry.choose(compute.backend)
+            self.serializations = compute._serializations()
             if reuse and self.attach(backend, spec.cluster):
                 self.compute, compute._gang = compute, self.gang
                 return
@@ -213,6 +220,12 @@ class Binding:
         source = dataclasses.replace(self.source, sync_dir=False) if compute.freeze else self.source
         return freeze(self.name, source, self.init_args, in_place=in_place)
 
+    def _as_it_is_on(self, gang: Gang) -> Frozen:
+        """The callable with its new arguments, from the files that the gang has already."""
+        assert self.source
+        code = freeze(self.name, self.source, self.init_args, in_place=gang.allocation.shares_files)
+        return dataclasses.replace(code, manifests={}, content={**gang.content, **code.content})
+
     def _warm_gang(self, compute: Compute, backend: Backend, spec: Spec, freezing: Freezing) -> Gang | None:
         """The gang that this `.to()` is about, which may turn out not to fit."""
         lasting = self.named or spec.inactivity_ttl_s is not None
@@ -264,6 +277,9 @@ class Binding:
         freezing: Freezing,
         call: Call,
     ) -> None:
+        steps = [step for step in spec.runtime.steps if step["kind"] == "env" or not compute.freeze]
+        check_steps(steps)
+        secret_values = read_secrets(compute.secrets)
         if gang and not gangs.can_serve(gang, backend, spec):
             if gang.lasting or self._is_alone_on(gang):
                 gangs.release(gang)
@@ -281,8 +297,12 @@ class Binding:
         self.compute = compute
         call.stream_logs = gang.logs.shown_by_default = self.shows_logs
         try:
-            code = freezing(gang.allocation.shares_files)
-            gang.deploy(spec, code)
+            code, packer = freezing(gang.allocation.shares_files), Packer(gang.allocation, spec)
+            if compute.freeze and self.name in before:
+                code, steps = self._as_it_is_on(gang), gang.plan.supplies.steps
+            else:
+                steps = packer.steps(steps)
+            gang.deploy(spec, code, packer.supplies(steps, secret_values), packer.content)
             calls.load(gang, self.name, call, "idle" if fresh and self.is_class else None)
         except BaseException:
             if is_new:
@@ -299,6 +319,8 @@ class Binding:
             gangs.users_of(self.gang).discard(self)
         self.gang = gang
         gangs.users_of(gang).add(self)
+        if gang.lasting and gang.line and not gang.allocation.shares_files:
+            outputs.take_kept_changes(gang.line)
 
 
 def _full_name(target: object) -> tuple[object, object]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
+import importlib.metadata
 import inspect
 import json
 import logging
@@ -14,11 +16,14 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from relit.api import layout
 from relit.api.config import config
-from relit.api.image import Image, as_variables
-from relit.api.settings import LoggingConfig, refuse_adoption
+from relit.api.image import Image, as_lines, as_variables
+from relit.api.secret import Secret, check_secrets
+from relit.api.settings import SERIALIZATIONS, LoggingConfig, refuse_adoption
 from relit.backends import registry
 from relit.backends.base import Backend
 from relit.frameworks.registry import with_framework_packed
+from relit.gang import shell
+from relit.gang.supplies import Packer
 from relit.spec.notices import notice_once
 from relit.spec.quantities import Amount, parse_bytes, parse_count, parse_cpus, parse_gpus, parse_seconds
 from relit.spec.spec import Layout, Resources, Runtime, Spec
@@ -66,7 +71,7 @@ class Compute:
     service_template: dict[str, Any] | None = None
     tolerations: list[dict[str, Any]] | None = None
     env_vars: Mapping[str, object] | None = None
-    secrets: Sequence[Any] | None = None
+    secrets: Sequence[Secret | str] | None = None
     freeze: bool = False
     kubeconfig_path: str | None = None
     service_account_name: str | None = None
@@ -211,6 +216,41 @@ class Compute:
         wanted = found if keys is None else [keys] if isinstance(keys, str) else keys
         return {name: found[name] for name in wanted if name in found}
 
+    def run_bash(
+        self,
+        commands: str | Sequence[str],
+        node: str | Sequence[str] | None = None,
+        container: str | None = None,
+    ) -> list[list[Any]]:
+        """`[exit_code, stdout, stderr]` for each command on each worker, by command. Any code is returned."""
+        lines, gang = as_lines("run_bash", commands), self._running("run_bash")
+        workers = shell.workers_named(gang, node)
+        return [result for line in lines for result in shell.run(gang, line, workers)]
+
+    def pip_install(
+        self,
+        reqs: str | Sequence[str],
+        node: str | Sequence[str] | None = None,
+        override_remote_version: bool = False,
+    ) -> None:
+        """Install beside the running ranks. `override_remote_version` asks for this machine's versions."""
+        items = as_lines("pip_install", reqs)
+        image = Image(install_cmd=self.image.install_cmd if self.image else None)
+        self._add(
+            "pip_install",
+            image.pip_install([_as_here(item) for item in items] if override_remote_version else items),
+            node,
+        )
+
+    def sync_package(self, package: str | os.PathLike[str], node: str | Sequence[str] | None = None) -> None:
+        """Make a package of this machine importable by the running ranks."""
+        self._add("sync_package", Image().sync_package(package), node)
+
+    def ssh(self, pod_name: str | None = None) -> None:
+        """An interactive shell on a worker, by default the first. It goes over the gang's own connection."""
+        gang = self._running("ssh")
+        shell.interact(gang, shell.workers_named(gang, pod_name)[0])
+
     def add_labels(self, labels: Mapping[str, str]) -> None:
         self.labels = {**(self.labels or {}), **labels}
 
@@ -236,6 +276,26 @@ class Compute:
             f"Compute({given}).distribute({self._distribution['framework']!r}, workers={self.replicas or 1})"
         )
 
+    def _running(self, method: str) -> Gang:
+        if self._gang is None:
+            raise ValueError(f"{method} needs running workers. Send something there with .to(compute) first.")
+        return self._gang
+
+    def _add(self, method: str, image: Image, node: str | Sequence[str] | None) -> None:
+        gang = self._running(method)
+        hosts = None if node in (None, "all") else [host.id for host, _ in shell.workers_named(gang, node)]
+        packer = Packer(gang.allocation, gang.spec)
+        gang.add_steps(packer.steps(image.steps), packer.content, hosts)
+
+    def _serializations(self) -> Sequence[str]:
+        from_variable = os.environ.get("KT_ALLOWED_SERIALIZATION", "").replace(",", " ").split()
+        given = self.allowed_serialization or from_variable or SERIALIZATIONS
+        forms = [given] if isinstance(given, str) else list(given)
+        for form in forms:
+            if form not in SERIALIZATIONS:
+                raise ValueError(unknown("format in allowed_serialization", str(form), SERIALIZATIONS))
+        return forms
+
     def _resources(self) -> Resources:
         resources = Resources(
             cpus=None if self.cpus is None else parse_cpus(self.cpus),
@@ -258,8 +318,8 @@ class Compute:
         return layout.distributed_layout({**self._distribution, "workers": replicas}, resources.gpus, None)
 
     def _runtime(self, image: Image) -> Runtime:
-        if self.secrets:
-            raise NotImplementedError("secrets= is not supported yet. Pass them with env_vars=.")
+        check_secrets(self.secrets)
+        self._serializations()
         if isinstance(self.preload, str) or not all(isinstance(name, str) for name in self.preload or ()):
             raise TypeError(
                 f"preload must be a list of module names, such as ['torch'], not {self.preload!r}."
@@ -282,6 +342,12 @@ class Compute:
         if config.namespace:
             given.setdefault("namespace", config.namespace)
         return dict(json.loads(json.dumps(given, default=_as_json)))
+
+
+def _as_here(requirement: str) -> str:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return f"{requirement}=={importlib.metadata.version(requirement)}"
+    return requirement
 
 
 def _read(parse: Callable[[str, object], T], name: str, value: object) -> T | None:

@@ -1,13 +1,15 @@
-"""Kubetorch's `config`: a value that was assigned, else `KT_<KEY>`, else the default."""
+"""Kubetorch's `config`: what was assigned, else `KT_<KEY>`, else ~/.kt/config.yaml, else the default."""
 
 from __future__ import annotations
 
+import functools
 import getpass
 import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from relit.rank.host import on_worker
 from relit.spec.spelling import unknown
 
 _KEYS = (
@@ -30,8 +32,10 @@ class Config:
     def get(self, key: str) -> Any:
         _check(key)
         value = self._assigned.get(key, os.environ.get(f"KT_{key.upper()}"))
+        if value is None:
+            value = _saved(os.environ.get("HOME")).get(key)
         if key == "username":
-            return _as_label(value or _login())
+            return _as_label(str(value or _login()))
         if key in ("stream_logs", "stream_metrics"):
             return (
                 key == "stream_logs" if value is None else str(value).lower() not in ("0", "false", "no", "")
@@ -58,6 +62,24 @@ class Config:
 def _check(key: str) -> None:
     if key not in _KEYS:
         raise ValueError(unknown("setting", key, _KEYS))
+
+
+@functools.cache
+def _saved(home: str | None) -> dict[str, Any]:
+    """Read once for each home directory, since every call looks at a setting."""
+    path = os.path.expanduser("~/.kt/config.yaml")
+    if on_worker() or not os.path.isfile(path):
+        return {}
+    import yaml
+
+    try:
+        with open(path, "rb") as file:
+            saved = yaml.safe_load(file)
+    except (OSError, yaml.YAMLError) as error:
+        raise ValueError(f"{path} cannot be read. Mend it or move it away. {error}") from None
+    if not isinstance(saved, dict | None):
+        raise ValueError(f"{path} must hold lines such as `username: ada`. Mend it or move it away.")
+    return saved or {}
 
 
 def _login() -> str:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from relit.gang.project import rsync_rules
+from relit.system.requirements import words_of
 
 
 class Image:
@@ -33,8 +38,72 @@ class Image:
         self.steps.append({"kind": "env", "variables": as_variables(env_vars)})
         return self
 
+    def pip_install(self, reqs: str | Sequence[str], force: bool = False) -> Image:
+        """Each item is the rest of one `pip install` command, such as `"--no-deps timm>=1"`."""
+        for item in as_lines("pip_install", reqs):
+            try:
+                words_of(item)
+            except ValueError as error:
+                raise ValueError(f"pip_install cannot read {item!r}: {error}.") from None
+            self.steps.append(
+                {"kind": "pip", "requirement": item, "command": self.install_cmd, "force": force}
+            )
+        return self
+
+    def run_bash(self, command: str | Sequence[str], force: bool = False) -> Image:
+        """A line for bash, or for sh where there is none. With a final `&` it is left running."""
+        self.steps += [
+            {"kind": "bash", "command": line, "force": force} for line in as_lines("run_bash", command)
+        ]
+        return self
+
+    def copy(
+        self,
+        source: str | os.PathLike[str],
+        dest: str | os.PathLike[str] | None = None,
+        contents: bool = False,
+        filter_options: str | None = None,
+        force: bool = False,
+    ) -> Image:
+        """A file becomes `dest`, and a folder goes into it. That is absolute, or in `$RELIT_FILES`."""
+        rsync_rules(filter_options)
+        path = os.path.abspath(os.path.expanduser(source))
+        given = "." if dest is None else os.fspath(dest)
+        given = "." + given[1:] if given.partition("/")[0] == "~" else given
+        goes_into = not contents if os.path.isdir(path) else given.rpartition("/")[2] in ("", ".", "..")
+        target = os.path.normpath(os.path.join(given, os.path.basename(path)) if goes_into else given)
+        self.steps.append(
+            {"kind": "copy", "source": path, "dest": target, "filter_options": filter_options, "force": force}
+        )
+        return self
+
+    rsync = copy
+
+    def sync_package(self, package: str | os.PathLike[str], force: bool = False) -> Image:
+        """Make a package of this machine importable on the workers. Give its name or its path."""
+        self.steps.append({"kind": "package", "package": os.fspath(package), "force": force})
+        return self
+
+    @classmethod
+    def from_dockerfile(cls, dockerfile_path: str, name: str | None = None) -> NoReturn:
+        raise NotImplementedError(
+            "relit does not read Dockerfiles. Build and push the image and use Image(image_id=...), or write "
+            "its lines as steps: run_bash, set_env_vars and copy."
+        )
+
     def __repr__(self) -> str:
         return f"Image(image_id={self.image_id!r}, {len(self.steps)} steps)"
+
+
+def as_lines(method: str, given: str | Sequence[str]) -> list[str]:
+    items = [given] if isinstance(given, str | os.PathLike) else given
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str | os.PathLike) for item in items):
+        raise TypeError(f"{method} takes a string or a list of strings, not {given!r}.")
+    lines = [item if isinstance(item, str) else shlex.quote(os.fspath(item)) for item in items]
+    for line in lines:
+        if not line.strip() or "\0" in line:
+            raise ValueError(f"{method} cannot take {line!r}: it is empty, or has a NUL byte.")
+    return lines
 
 
 def as_variables(env_vars: Mapping[str, object]) -> dict[str, str]:

@@ -1,25 +1,33 @@
-"""Common base images. Each function returns a fresh `Image`."""
+"""Common base images, each with pip and Python 3.10 or newer. Each function returns a fresh `Image`."""
 
 from __future__ import annotations
+
+import re
+import sys
 
 from relit.api.image import Image
 
 
 def debian() -> Image:
-    return Image("debian", "python:3.12-slim-bookworm")
+    """With this program's minor version of Python, so that closures and notebook cells can be sent."""
+    return Image("debian", f"python:3.{sys.version_info.minor}-slim")
 
 
 def ubuntu() -> Image:
-    """Ubuntu's own image has no Python, which a worker needs. This one adds it, with the build tools."""
-    return Image("ubuntu", "buildpack-deps:24.04", python_path="python3")
+    """Ubuntu's own image has no Python. conda-forge's is Ubuntu with Python 3.12 on the path."""
+    return Image("ubuntu", "condaforge/miniforge3:24.11.3-2")
 
 
 def python(version: str) -> Image:
+    if not isinstance(version, str):
+        raise TypeError(f"Give the version as a string, such as '3.10', not {version!r}.")
     return Image(f"python{version}", f"python:{version}-slim")
 
 
 def ray(version: str = "latest") -> Image:
-    return Image("ray", f"rayproject/ray:{version}")
+    """A tag that names no Python has the oldest that Ray supports, which may be too old for a worker."""
+    suffix = "-py311" if re.fullmatch(r"latest|nightly|[\d.]+", version) else ""
+    return Image("ray", f"rayproject/ray:{version}{suffix}")
 
 
 def pytorch(version: str = "23.12-py3") -> Image:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from relit.api.binding import Binding
-from relit.api.settings import deep_breakpoint
+from relit.api.settings import SERIALIZATIONS, deep_breakpoint
 from relit.gang.calls import Call
 from relit.spec.notices import notice_once
 from relit.spec.spelling import unknown
@@ -44,13 +44,20 @@ def apply_options(binding: Binding, call: Call, options: Mapping[str, Any]) -> N
     if options.get("workers") is not None and (plan := binding.running_gang().plan).spec.layout.framework:
         call.workers = _workers(options["workers"], plan)
     form = options.get("serialization")
-    if form not in (None, "json", "pickle", "none"):
-        raise ValueError(unknown("serialization", str(form), ("json", "pickle", "none")))
-    if form == "json":
+    if form not in (None, *SERIALIZATIONS):
+        raise ValueError(unknown("serialization", str(form), SERIALIZATIONS))
+    if form and form not in binding.serializations:
+        raise ValueError(
+            f"Serialization format {form!r} not allowed. The compute's allowed_serialization is "
+            f"{list(binding.serializations)}: add it there, or leave that out to pass any picklable value."
+        )
+    if form in ("json", "none") or "pickle" not in binding.serializations:
         try:
             call.args, call.kwargs = json.loads(json.dumps([call.args, call.kwargs]))
         except (TypeError, ValueError) as error:
-            raise TypeError(f"{error}. Leave out serialization='json' to pass any picklable value.") from None
+            raise TypeError(
+                f"{error}. To pass any picklable value, leave out serialization= and allowed_serialization=."
+            ) from None
         call.extras["json"] = True
 
 

@@ -56,6 +56,7 @@ def distributed_layout(given: Mapping[str, Any], gpus: float, replicas: int | No
         min_workers=None if least == workers else least,
         port=port,
         max_threads_per_proc=parse_count("max_threads_per_proc", given.get("max_threads_per_proc", 10)),
+        monitor_members=given.get("monitor_members") in (None, True) and not head_only,
         options={key: given[key] for key in framework_named(name).options if key in given},
     )
 

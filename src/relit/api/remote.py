@@ -18,6 +18,9 @@ from relit.gang.loop import in_thread
 
 H = TypeVar("H", bound="Handle")
 
+#: On a class's handle these go to the compute, unless the class has a method of that name.
+_OF_THE_COMPUTE = ("run_bash", "pip_install", "sync_package", "ssh")
+
 
 class Handle:
     """A callable, and the gang that it has been sent to."""
@@ -199,7 +202,7 @@ class Method:
         if handle.serialization:
             options.setdefault("serialization", handle.serialization)
         call = Call(self.method, args, kwargs, stream_logs=binding.shows_logs)
-        if options:
+        if options or "pickle" not in binding.serializations:
             keywords.apply_options(binding, call, options)
         return call, bool(handle.async_ if options.get("async_") is None else options["async_"])
 
@@ -233,7 +236,10 @@ class Cls(Handle):
 
     _is_class = True
 
-    def __getattr__(self, name: str) -> Method:
+    def __getattr__(self, name: str) -> Any:
+        if name in _OF_THE_COMPUTE and self._binding.signature(name) is None:
+            self._binding.running_gang()
+            return getattr(self.compute, name)
         return _method(self, name, {})
 
     def options(self, **options: Any) -> Methods:

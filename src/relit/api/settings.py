@@ -6,6 +6,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+SERIALIZATIONS = ("json", "pickle", "none")
+
 _NO_DEBUGGER = "relit has no remote debugger. Call the function locally to debug it."
 
 
@@ -34,6 +36,9 @@ class MetricsConfig:
 class DebugConfig:
     mode: str = "pdb"
     port: int = 5678
+
+    def __post_init__(self) -> None:
+        deep_breakpoint()
 
 
 def deep_breakpoint(*args: Any, **kwargs: Any) -> NoReturn:

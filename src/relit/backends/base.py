@@ -30,7 +30,11 @@ class Progress:
 
 
 class Allocation(Protocol):
-    """One gang's agents."""
+    """One gang's agents.
+
+    One whose hosts are containers of this gang's alone also says `disposable = True`. An image's steps may
+    then change anything there.
+    """
 
     #: Whether the workers see the client's files at the same paths.
     shares_files: bool

@@ -17,7 +17,7 @@ from pathlib import Path
 from relit.agent.config import AgentConfig
 
 #: Everything besides the standard library that agents and ranks import. All are pure Python.
-_PACKAGES = ("relit", "cloudpickle", "pynvml")
+_PACKAGES = ("relit", "cloudpickle", "pathspec", "pynvml")
 
 # Any Python can parse this, so that one that is too old says so.
 _UNPACK_AND_RUN = """\

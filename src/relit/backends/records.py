@@ -16,8 +16,8 @@ FORMAT = 1
 
 
 class Records:
-    def __init__(self, place: str) -> None:
-        self._folder = state_folder() / "gangs" / place
+    def __init__(self, place: str, kind: str = "gangs") -> None:
+        self._folder = state_folder() / kind / place
 
     def names(self) -> list[str]:
         return sorted(path.stem for path in self._folder.glob("*.json"))

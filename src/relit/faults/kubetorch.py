@@ -105,7 +105,7 @@ class RsyncError(Exception):
         self.cmd, self.returncode, self.stdout, self.stderr = cmd, returncode, stdout, stderr
 
 
-class SecretNotFound(LookupError):
+class SecretNotFound(LookupError, ValueError):
     """A secret's source is missing."""
 
 

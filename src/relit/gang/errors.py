@@ -48,7 +48,8 @@ def error_of(gang: Gang, outcome: Message, body: memoryview) -> RemoteError:
         fault.advice,
     ]
     text = "\n\n".join(filter(None, paragraphs))
-    error = put_together(remains, _classes(fault.kind, died=outcome["died"]), text, payload.loads)
+    classes = _classes(fault.kind, died=outcome["died"], monitored=plan.spec.layout.monitor_members)
+    error = put_together(remains, classes, text, payload.loads)
     vars(error).update(fault=fault, others=others, replaced=tuple(outcome["replaced"]), pod_name=pod_name)
     if isinstance(error, WorkerMembershipChanged):
         error.set_members((each.address for each in plan.hosts), [host.address] if host else [])
@@ -73,12 +74,11 @@ def _with_explanation(fault: Fault, told: Fault | None) -> Fault:
     return dataclasses.replace(told, kind=kind, rank=fault.rank, worker=fault.worker, host=fault.host)
 
 
-def _classes(kind: Kind, *, died: bool) -> tuple[type[RemoteError], ...]:
+def _classes(kind: Kind, *, died: bool, monitored: bool) -> tuple[type[RemoteError], ...]:
     """relit's class for the fault, then those that a Kubetorch program would catch."""
     terminated = kind in (Kind.PREEMPTED, Kind.TIME_LIMIT) or (died and kind == Kind.HOST_OOM)
-    kubetorch = (
-        [PodTerminatedError] if terminated else [WorkerMembershipChanged] * (died and kind == Kind.CRASH)
-    )
+    left = monitored and died and kind == Kind.CRASH
+    kubetorch = [PodTerminatedError] if terminated else [WorkerMembershipChanged] * left
     return (class_of(kind), *kubetorch)
 
 

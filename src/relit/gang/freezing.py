@@ -103,7 +103,8 @@ def freeze(name: str, source: Source, init_args: Mapping[str, Any] | None, *, in
     ]
     own = [entry for entry in own if project.is_users(os.path.join(entry, ""))]
     seen = [entry for entry in dict.fromkeys([*entries, *own]) if not project.is_installed(entry)]
-    given = [source.remote_dir] if source.remote_dir else []
+    # Code that is not sent lies where the user says, or else in the ranks' directory.
+    given = [source.remote_dir] if source.remote_dir else ["."] * (not sends_code and not in_place)
     recipe = Recipe(
         name=name,
         is_class=inspect.isclass(target),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import secrets
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ from relit.faults.kubetorch import (
     ServiceTimeoutError,
     StartupError,
 )
+from relit.gang import outputs
 from relit.gang.dial import look_at
 from relit.gang.freezing import Frozen
 from relit.gang.line import Line
@@ -36,11 +38,13 @@ from relit.wire.frames import Buffer, Chunks, Message
 from relit.wire.peer import RequestFailed
 from relit.wire.plan import Host, Plan
 from relit.wire.recipe import batches
+from relit.wire.supplies import Step, Supplies
 
 _NOTICES = (Kind.PREEMPTED, Kind.TIME_LIMIT)
 #: Agents with no lead end by themselves. After this long a wait, the client holds on to each.
 _HOLD_AFTER_S = 30.0
 _FAILED_STARTS = 2
+_FAILURES = {"PlacementError": ResourceNotAvailableError, "ServiceTimeoutError": ServiceTimeoutError}
 
 
 class GangEnded(RuntimeError):
@@ -120,20 +124,50 @@ class Gang:
         hosts = [] if self.ended else self.plan.hosts
         return [worker for host in hosts if host.id not in self.lost for worker in host.workers]
 
-    def deploy(self, spec: Spec, code: Frozen) -> None:
+    def deploy(self, spec: Spec, code: Frozen, supplies: Supplies, content: Mapping[str, Buffer]) -> None:
         """Bring the gang to a spec, with a callable's code on every host. On failure it stays as it was."""
-        with self._changing:
-            before, earlier_content = self.plan, dict(self._content)
+        with self._trying() as before:
+            self._content["/supplies"] = content
+            supplies = dataclasses.replace(supplies, added=before.supplies.added)
             catalog = before.catalog.with_callable(code.name, code.entry, code.manifests)
             self._content[code.name], self.spec = code.content, spec
             here = {"directory": os.getcwd(), "project_root": code.project_root}
             inherited = dict(self.allocation.environment())
-            self._plan = dataclasses.replace(before, catalog=catalog, inherited=inherited, **here)  # type: ignore[arg-type]
+            given = {"catalog": catalog, "inherited": inherited, "supplies": supplies, **here}
+            self._plan = dataclasses.replace(before, **given)  # type: ignore[arg-type]
+            if self.line:
+                self._save_from(self.line, before.hosts[spec.layout.workers :])
+            self._reshape(None, resize=not before.hosts or spec.layout.workers != before.spec.layout.workers)
+
+    @property
+    def content(self) -> dict[str, Buffer]:
+        """All that this client would have to send to wholly new hosts."""
+        return {digest: data for each in self._content.values() for digest, data in each.items()}
+
+    def add_steps(self, steps: list[Step], content: Mapping[str, Buffer], hosts: list[str] | None) -> None:
+        """Run steps beside the running ranks. With `hosts` None, every later host runs them too."""
+        with self._trying() as before:
+            self._check_alive()
+            self._content[f"/added-{before.epoch}"] = content
+            added = [{**step, "id": secrets.token_hex(8), "hosts": hosts} for step in steps]
+            supplies = dataclasses.replace(before.supplies, added=[*before.supplies.added, *added])
+            self._plan = dataclasses.replace(before, supplies=supplies)
+            self._reshape(None, resize=False)
+
+    @contextlib.contextmanager
+    def _trying(self) -> Iterator[Plan]:
+        """Gives the plan, and puts that back if the change fails."""
+        with self._changing:
+            before, earlier_content = self.plan, dict(self._content)
             try:
-                self._reshape(
-                    None, resize=not before.hosts or spec.layout.workers != before.spec.layout.workers
-                )
-            except BaseException:
+                yield before
+            except BaseException as error:
+                if isinstance(error, KeyboardInterrupt | ServiceTimeoutError) and self.line:
+                    cancel = {"type": "service", "service": "setup", "op": "cancel"}
+                    with contextlib.suppress(OSError):
+                        self.line.request_each(
+                            [{**cancel, "host": each.id} for each in self._plan.hosts], 5.0
+                        )
                 self._plan = dataclasses.replace(before, epoch=self._epoch, hosts=self._plan.hosts)
                 self._content, self.spec = earlier_content, before.spec
                 raise
@@ -196,7 +230,11 @@ class Gang:
         try:
             self._let_go_of_held()
             if self.line:
-                self.line.close(shut_down=shut_down)
+                try:
+                    if shut_down:
+                        self._save_from(self.line, self._plan.hosts)
+                finally:
+                    self.line.close(shut_down=shut_down)
         except KeyboardInterrupt as error:
             interrupt = error
         # Another thread may be asking for workers. It stops at its next look at `ended`.
@@ -209,6 +247,12 @@ class Gang:
             self.logs.close()
         if interrupt:
             raise interrupt
+
+    def _save_from(self, line: Line, hosts: list[Host]) -> None:
+        hosts = [host for host in hosts if host.id not in self.lost]
+        if hosts and line.is_up and not self.allocation.shares_files:
+            outputs.take_kept_changes(line)
+            outputs.rescue(line, self.name, hosts)
 
     def _check_alive(self) -> None:
         if self.ended:
@@ -314,8 +358,7 @@ class Gang:
         except RequestFailed as failure:
             if any(host.id in self.lost for host in hosts) or failure.kind == "StalePlan":
                 raise ConnectionError(str(failure)) from None
-            kind = ResourceNotAvailableError if failure.kind == "PlacementError" else StartupError
-            raise kind(str(failure)) from None
+            raise _FAILURES.get(failure.kind, StartupError)(str(failure)) from None
         except ConnectionError:
             self.line.settle()
             raise
@@ -326,7 +369,7 @@ class Gang:
         self._adopted = True
 
     def _send_content(self, line: Line) -> None:
-        content = {digest: data for each in self._content.values() for digest, data in each.items()}
+        content = self.content
         ask, timeout_s = {"type": "service", "service": "content"}, self.spec.launch_deadline_s
         missing = line.request({**ask, "op": "missing", "digests": list(content)}, (), timeout_s)[0][
             "digests"

@@ -19,9 +19,10 @@ from relit.gang.dial import dial, look_at
 from relit.gang.logs import Logs
 from relit.gang.loop import in_thread, io_loop, wait_for
 from relit.spec.notices import notice
+from relit.system.store import Store, default_folder
 from relit.wire import frames
 from relit.wire.frames import Chunks, Message
-from relit.wire.peer import Peer
+from relit.wire.peer import Answer, Peer
 from relit.wire.plan import Host, Plan
 
 _FIRST_DIAL_S = 60.0
@@ -65,6 +66,10 @@ class Line:
         self._reconnecting: asyncio.Task[None] | None = None
         wait_for(self._connect(_FIRST_DIAL_S), None)
 
+    @property
+    def is_up(self) -> bool:
+        return not self._peer.closed
+
     def submit(self, waiting: Waiting) -> None:
         self._loop.call_soon_threadsafe(self._submit, waiting)
 
@@ -81,6 +86,16 @@ class Line:
         async def ask() -> tuple[Message, memoryview]:
             await self._settle()
             return await self._peer.request(message, body)
+
+        return wait_for(ask(), timeout_s)
+
+    def request_each(self, messages: list[Message], timeout_s: float | None) -> list[Message | BaseException]:
+        """All at once. Each gives its answer's fields, or its error."""
+
+        async def ask() -> list[Message | BaseException]:
+            await self._settle()
+            answers = await asyncio.gather(*map(self._peer.request, messages), return_exceptions=True)
+            return [answer if isinstance(answer, BaseException) else answer[0] for answer in answers]
 
         return wait_for(ask(), timeout_s)
 
@@ -150,6 +165,8 @@ class Line:
             self._lost[message["host"]] = Fault(**message["fault"])
         elif kind == "plan":
             self.plan = Plan.from_json(message["plan"])
+        elif kind == "store":
+            self._peer.answer(message, _use_store(message, body))
         elif kind == "expired":
             self.expired = self._closing = True
 
@@ -252,3 +269,9 @@ class Line:
             waiting = self.waiting.popitem()[1]
             ending = "workers_missing" if not waiting.sent else "lead_lost" if fault else "closed"
             waiting.outcome.put(({"ending": ending, "host": self.lead.id}, frames.EMPTY))
+
+
+async def _use_store(message: Message, body: memoryview) -> Answer:
+    """For a rank that cannot see this machine's files."""
+    fields, data = await in_thread(Store(default_folder()).serve, message["fields"], body)
+    return {"fields": fields}, [data]

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from relit.spec.quantities import format_bytes
@@ -26,7 +26,7 @@ _NEVER = frozenset({".git", ".venv", "__pycache__"})
 _SETTLED_NS = 2 * 10**9
 
 #: By project and path: the stamp, digest and contents that a file had at the last `.to()`.
-_read_before: dict[str, dict[str, tuple[object, str, bytes]]] = {}
+_read_before: dict[tuple[str, str], dict[str, tuple[object, str, bytes]]] = {}
 
 
 @functools.cache
@@ -81,7 +81,9 @@ def imported_files() -> dict[str, str]:
 def project_files(root: str) -> Iterator[str]:
     """The paths below a project's root that git would not ignore, nor `.ktignore`."""
     if filters := os.environ.get("KT_RSYNC_FILTERS"):
-        return _walk(root, "", [("", _patterns(_from_rsync(filters)))], read_ignores=False)
+        return _walk(
+            root, "", [("", _patterns(rsync_rules(filters, "KT_RSYNC_FILTERS")))], read_ignores=False
+        )
     listed = _ask_git(root)
     if not listed:
         return _walk(root, "", [], read_ignores=True)
@@ -89,6 +91,21 @@ def project_files(root: str) -> Iterator[str]:
     is_skipped = functools.cache(lambda folder: bool(folder) and _is_skipped_folder(root, folder, is_skipped))
     kept = (path for path in listed if not is_skipped(os.path.dirname(path)))
     return (path for path in kept if not (ignored and ignored.match_file(path)))
+
+
+def copied_files(root: str, filter_options: str | None = None) -> Iterator[str]:
+    """Of a folder that was named outright. Ignore files above it do not count: they often list data."""
+    replacing = rsync_rules(os.environ.get("KT_RSYNC_FILTERS"), "KT_RSYNC_FILTERS")
+    rules = [("", _patterns(replacing))] if replacing else []
+    return filter(rsync_filter(filter_options), _walk(root, "", rules, read_ignores=not replacing))
+
+
+def rsync_filter(filter_options: str | None) -> Callable[[str], bool]:
+    """Says whether a path is kept."""
+    if not filter_options:
+        return lambda path: True
+    patterns = _patterns(rsync_rules(filter_options))
+    return lambda path: not patterns.match_file(path)
 
 
 def loose_files(root: str) -> Iterator[str]:
@@ -101,8 +118,14 @@ def loose_files(root: str) -> Iterator[str]:
                 yield from (path for path in _walk(root, entry.name, [], False) if path.endswith(".py"))
 
 
-def snapshot(root: str, paths: Iterable[str], *, in_place: bool) -> tuple[Manifest, dict[str, bytes]]:
-    """A manifest, and its files by digest. Workers that see the files themselves need only the sources."""
+def snapshot(
+    root: str, paths: Iterable[str], *, in_place: bool, limit: tuple[int, str] | None = None
+) -> tuple[Manifest, dict[str, bytes]]:
+    """A manifest, and its files by digest. Workers that see the files themselves need only the sources.
+
+    `limit` is a size and the refusal of more, for files that are not the project's code.
+    """
+    most_bytes, refusal = limit or (MAX_PROJECT_BYTES, "")
     stats: dict[str, os.stat_result] = {}
     total = 0
     for path in paths:
@@ -112,9 +135,9 @@ def snapshot(root: str, paths: Iterable[str], *, in_place: bool) -> tuple[Manife
         if os.path.isfile(full) and os.access(full, os.R_OK):
             stats[path] = os.stat(full)
             total += stats[path].st_size
-            if total > MAX_PROJECT_BYTES or len(stats) > MAX_PROJECT_FILES:
-                raise ValueError(_too_large(root, stats))
-    before, now_ns = _read_before.get(root, {}), time.time_ns()
+            if total > most_bytes or len(stats) > MAX_PROJECT_FILES:
+                raise ValueError(refusal or _too_large(root, stats))
+    before, now_ns = _read_before.get((root, refusal), {}), time.time_ns()
     read = {}
     for path, stat in stats.items():
         stamp = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
@@ -124,7 +147,7 @@ def snapshot(root: str, paths: Iterable[str], *, in_place: bool) -> tuple[Manife
         with open(os.path.join(root, path), "rb") as file:
             data = file.read()
         read[path] = (stamp if now_ns - stat.st_ctime_ns > _SETTLED_NS else None, digest_of(data), data)
-    _read_before[root] = read
+    _read_before[root, refusal] = read
     executables = sorted(path for path, stat in stats.items() if stat.st_mode & 0o100)
     manifest = Manifest(root, {path: each[1] for path, each in read.items()}, executables, in_place)
     return manifest, {digest: data for _, digest, data in read.values()}
@@ -211,12 +234,12 @@ def _patterns(lines: Iterable[str]) -> Any:
     return pathspec.GitIgnoreSpec.from_lines(list(filter(is_valid, lines)))
 
 
-def _from_rsync(filters: str) -> list[str]:
+def rsync_rules(filters: str | None, name: str = "filter_options") -> list[str]:
     """rsync obeys the first rule that matches, and git the last."""
     words = iter(
         [
             part
-            for word in shlex.split(filters)
+            for word in shlex.split(filters or "")
             for part in (word.split("=", 1) if word[:2] == "--" else [word])
         ]
     )
@@ -224,8 +247,8 @@ def _from_rsync(filters: str) -> list[str]:
     for option in words:
         pattern = next(words, None)
         if option not in ("--exclude", "--include") or pattern is None:
-            raise ValueError(
-                f"KT_RSYNC_FILTERS has {option!r}. Only --exclude=PATTERN and --include=PATTERN work."
-            )
-        rules.append(pattern if option == "--exclude" else f"!{pattern}")
+            raise ValueError(f"{name} has {option!r}. Only --exclude=PATTERN and --include=PATTERN work.")
+        # rsync needs this one to look into folders. git would take it to keep every file in them.
+        if (option, pattern) != ("--include", "*/"):
+            rules.append(pattern if option == "--exclude" else f"!{pattern}")
     return rules[::-1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import queue
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any
 from relit.faults.fault import Fault
 from relit.rank.context import context
 from relit.rank.interrupts import Interrupts
+from relit.system.processes import RANK_MARK
 from relit.wire.channel import Channel
 from relit.wire.frames import Chunks, Message
 
@@ -71,6 +73,11 @@ link: Link | None = None
 
 def in_rank() -> bool:
     return link is not None
+
+
+def on_worker() -> bool:
+    """Whether this is a rank, or a process that one has started."""
+    return RANK_MARK in os.environ
 
 
 def current_attempt() -> Attempt | None:

@@ -39,6 +39,8 @@ class Layout:
     min_workers: int | None = None
     port: int | None = None
     max_threads_per_proc: int = 10
+    #: Whether a lost worker is also raised as Kubetorch's WorkerMembershipChanged.
+    monitor_members: bool = True
     #: The framework's own keywords of `.distribute`.
     options: dict[str, Any] = field(default_factory=dict)
     #: A framework that the user registered, packed for hosts that have never heard of it.

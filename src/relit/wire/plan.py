@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from relit.spec.spec import Spec
+from relit.wire.supplies import Supplies
 
 #: Inherited variables that libraries read when they are imported. Changing one restarts the template.
 _READ_AT_IMPORT = (
@@ -70,6 +71,7 @@ class Plan:
     #: Variables of the client's that ranks inherit.
     inherited: dict[str, str] = field(default_factory=dict)
     catalog: Catalog = field(default_factory=Catalog)
+    supplies: Supplies = field(default_factory=Supplies)
 
     @property
     def workers(self) -> int:
@@ -103,6 +105,7 @@ class Plan:
         known = {host.id for host in earlier.hosts}
         return (
             self.spec == earlier.spec
+            and self.supplies.seen_by_template == earlier.supplies.seen_by_template
             and self.import_time_variables() == earlier.import_time_variables()
             and len(self.hosts) == len(earlier.hosts)
             and all(
@@ -118,4 +121,5 @@ class Plan:
     def from_json(cls, fields: dict[str, Any]) -> Plan:
         hosts = [Host(**host) for host in fields["hosts"]]
         parts = {"spec": Spec.from_json(fields["spec"]), "catalog": Catalog(**fields["catalog"])}
-        return cls(**{**fields, **parts, "hosts": hosts})
+        supplies = Supplies(**fields["supplies"])
+        return dataclasses.replace(cls(**{**fields, **parts}), hosts=hosts, supplies=supplies)

@@ -53,6 +53,7 @@ class _Worker:
 
 class KubernetesAllocation:
     shares_files = False
+    disposable = True
     poll_interval_s = 0.2
 
     def __init__(

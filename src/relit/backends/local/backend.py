@@ -44,7 +44,7 @@ class Local:
             notice_once(
                 f"image_id={spec.image_id!r} is not used here: local workers run this program's Python."
             )
-        if unused := sorted(spec.cluster):
+        if unused := sorted([*spec.cluster, *["python_path"] * bool(spec.python_path and not spec.image_id)]):
             notice_once(f"The local back end does not use {', '.join(unused)}.")
         return LocalAllocation(gang, self.hosts, lasting=spec.inactivity_ttl_s is not None)
 

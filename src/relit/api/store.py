@@ -1,0 +1,215 @@
+"""The file store: `put`, `get`, `ls` and `rm`, the same on the client and on workers.
+
+It is a folder on the client's machine. A rank that cannot see that folder goes through its agent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from relit.faults.kubetorch import DataStoreError
+from relit.gang import project
+from relit.rank import host
+from relit.spec.notices import notice
+from relit.system import processes, store
+from relit.system.store import CHUNK_BYTES, Fields, Store, clean_key
+
+StrPath = str | os.PathLike[str]
+
+#: A file that keeps being replaced while it is read is given up on after this long.
+_REREAD_S = 60.0
+
+
+class BroadcastWindow:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        _refuse_transfer("BroadcastWindow")
+
+
+def put(
+    key: str | Sequence[str],
+    src: StrPath | Sequence[StrPath] | None = None,
+    locale: str = "store",
+    broadcast: object = None,
+    contents: bool = False,
+    filter_options: str | None = None,
+    force: bool = False,
+    verbose: bool = False,
+    *,
+    namespace: str | None = None,
+    kubeconfig_path: str | None = None,
+) -> None:
+    """Store one file as `key`, or folders and several files in it. With `contents`, what is in them."""
+    if locale == "local" or broadcast is not None:
+        _refuse_transfer("locale='local' or broadcast=")
+    if locale != "store":
+        raise ValueError(f"locale must be 'store', not {locale!r}.")
+    sources = [_path(each, "src") for each in (src if isinstance(src, list | tuple) else [src])]
+    for source in sources:
+        if not (os.path.isfile(source) or os.path.isdir(source)):
+            raise ValueError(f"Could not locate path to sync up: {source} is not a file or a folder.")
+    keep = project.rsync_filter(filter_options)
+    for each in _keys(key):
+        base = clean_key(each)
+        renames = len(sources) == 1 and not contents and base and not each.endswith("/")
+        files = {
+            base if renames and os.path.isfile(source) else f"{base}/{name}": path
+            for source in sources
+            for name, path in _files_of(source, contents, keep)
+        }
+        if not files:
+            raise ValueError(f"There are no files to put in {', '.join(sources)}.")
+        _upload(files)
+        if verbose:
+            notice(f"Stored {len(files)} file(s) as {base!r}.")
+
+
+def get(
+    key: str | Sequence[str],
+    dest: StrPath | None = None,
+    broadcast: object = None,
+    contents: bool = False,
+    filter_options: str | None = None,
+    force: bool = False,
+    verbose: bool = False,
+    *,
+    namespace: str | None = None,
+    kubeconfig_path: str | None = None,
+) -> None:
+    """Write the key's last part into the folder `dest`. With `contents`, what is in that part."""
+    if broadcast is not None:
+        _refuse_transfer("broadcast=")
+    folder, keep = Path("." if dest is None else _path(dest, "dest")), project.rsync_filter(filter_options)
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"dest is the folder that the key goes into, and {folder} is a file.")
+    for each in map(clean_key, _keys(key)):
+        files = {
+            name: mode for name, mode in _ask("tree", key=each)[0]["files"].items() if not name or keep(name)
+        }
+        for name, mode in files.items():
+            below = name if contents and name else os.path.join(each.rpartition("/")[2], name)
+            _download(f"{each}/{name}", folder / below, mode)
+        if verbose:
+            notice(f"Fetched {len(files)} file(s) of {each!r} into {folder}.")
+
+
+def ls(
+    key: str = "", verbose: bool = False, *, namespace: str | None = None, kubeconfig_path: str | None = None
+) -> list[dict[str, Any]]:
+    """What is directly under a key. A folder's `name` ends in a slash."""
+    entries = _ask("list", key=clean_key(key))[0]["entries"]
+    if verbose:
+        notice(f"{key!r} has {len(entries)} item(s).")
+    return [
+        {"name": name + "/" * is_dir, "is_directory": is_dir, "locale": "store"} for name, is_dir in entries
+    ]
+
+
+def rm(
+    key: str,
+    recursive: bool = False,
+    prefix: bool = False,
+    verbose: bool = False,
+    *,
+    namespace: str | None = None,
+    kubeconfig_path: str | None = None,
+) -> None:
+    """Remove a key if it is there. With `prefix`, every key that starts with this text."""
+    if not clean_key(key):
+        raise ValueError("rm() needs a key. To empty the store, remove each name that ls() gives.")
+    _ask("remove", key=clean_key(key) + "/" * key.endswith("/"), recursive=recursive, prefix=prefix)
+    if verbose:
+        notice(f"Removed {key!r}.")
+
+
+def _ask(do: str, body: bytes = b"", **fields: Any) -> tuple[Fields, bytes | memoryview]:
+    if os.environ.get(store.VARIABLE) or not host.on_worker():
+        return Store(store.default_folder()).serve({"do": do, **fields}, body)
+    if os.environ.get(processes.RANK_MARK) != str(os.getpid()):
+        raise DataStoreError("Here only a rank's own process can reach the file store, and not its children.")
+    try:
+        reply, data = host.ask("store", "ask", [body], timeout_s=3600.0, fields={"do": do, **fields})
+    except (host.HostError, TimeoutError) as error:
+        raise DataStoreError(str(error)) from None
+    return reply["fields"], data
+
+
+def _upload(files: dict[str, str]) -> None:
+    ask = functools.partial(_ask, upload=secrets.token_hex(8))
+    try:
+        for key, path in files.items():
+            with open(path, "rb") as file:
+                mode, offset = os.fstat(file.fileno()).st_mode, 0
+                while (chunk := file.read(CHUNK_BYTES)) or not offset:
+                    ask("write", chunk, key=key, offset=offset, mode=mode)
+                    offset += len(chunk) or 1
+    except Exception:
+        with contextlib.suppress(DataStoreError):
+            ask("commit", keep=False)
+        raise
+    ask("commit", keep=True)
+
+
+def _download(key: str, target: Path, mode: int) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial, deadline = target.with_name(f".partial-{secrets.token_hex(8)}"), time.monotonic() + _REREAD_S
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            first = None
+            while first is None or file.tell() < first["size"]:
+                facts, data = _ask("read", key=key, offset=file.tell())
+                if facts == (first := first or facts):
+                    file.write(data)
+                elif time.monotonic() > deadline:
+                    raise DataStoreError(
+                        f"{key!r} keeps being replaced while it is read. Use a new key each time."
+                    )
+                else:
+                    first = None
+                    file.truncate(file.seek(0))
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _files_of(source: str, contents: bool, keep: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
+    """Each file's name in the store, and its path. As for rsync, a final slash means a folder's contents."""
+    name = os.path.basename(os.path.abspath(source))
+    if os.path.isfile(source):
+        yield name, source
+    inside = contents or source.endswith("/") or os.path.basename(source) == "."
+    for folder, _, names in os.walk(source, onerror=_raise) if os.path.isdir(source) else ():
+        for path in (os.path.join(folder, each) for each in names):
+            if os.path.isfile(path) and keep(below := os.path.relpath(path, source)):
+                yield below if inside else f"{name}/{below}", path
+
+
+def _keys(key: str | Sequence[str]) -> Sequence[str]:
+    return key if isinstance(key, list | tuple) else [key]  # type: ignore[list-item]
+
+
+def _path(given: object, name: str) -> str:
+    values = given.values() if isinstance(given, dict) else [given]
+    if any(hasattr(value, "is_cuda") for value in values):
+        _refuse_transfer(f"A tensor as {name}")
+    if not isinstance(given, str | os.PathLike):
+        raise (ValueError if given is None else TypeError)(
+            f"{name} must be a path, not a {type(given).__name__}."
+        )
+    return os.path.expanduser(str(os.fspath(given)))
+
+
+def _raise(error: OSError) -> NoReturn:
+    raise error
+
+
+def _refuse_transfer(what: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{what} is not supported: relit has no worker-to-worker transfer. Save a file, and put() that."
+    )
