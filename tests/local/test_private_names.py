@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import relit
@@ -35,6 +36,7 @@ def test_the_names_are_there():
 
 
 def test_open_groups_and_their_collectives_are_seen(group):
+    assert [type(each) for each in private.gloo_backends(group)] == [dist.ProcessGroupGloo]
     before = private.collectives_started(group)
     dist.all_reduce(torch.ones(1))
     assert (private.open_groups(), private.collectives_started(group)) == ([group], before + 1)
@@ -43,6 +45,8 @@ def test_open_groups_and_their_collectives_are_seen(group):
 def test_a_wrapper_can_be_made_to_let_go(group):
     wrapper = DistributedDataParallel(torch.nn.Linear(2, 2))
     assert not private.has_communication_hook(wrapper)
+    wrapper.register_comm_hook(None, allreduce_hook)
+    assert private.has_communication_hook(wrapper)
     private.detach_reducer(wrapper)
     before = private.collectives_started(group)
     wrapper.module(torch.ones(2)).sum().backward()

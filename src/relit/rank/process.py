@@ -27,8 +27,12 @@ from relit.rank.stacks import Stacks
 from relit.rank.watcher import Watcher
 from relit.spec.place import Place
 from relit.spec.spec import Spec
+from relit.system.watchdog import Watchdog
 from relit.wire.channel import Channel
 from relit.wire.frames import Message
+
+#: For relit's own work between calls, which the controller would take for the user's code.
+_TIDYING_S = 60
 
 
 def run_rank(main: int, control: int, stdout: int, stderr: int, stacks: int) -> NoReturn:
@@ -57,6 +61,7 @@ class RankProcess:
     def __init__(self, main: Channel, control: Channel) -> None:
         self._main, self._control = main, control
         self._interrupts = Interrupts()
+        self._watchdog = Watchdog()
         self._link = host.link = host.Link(control, self._interrupts)
         self._generation: int | None = None
         self._progress = self._restart_count = 0
@@ -152,8 +157,10 @@ class RankProcess:
 
     def _run(self, message: Message, body: memoryview) -> None:
         # A peer was replaced while this rank was idle, so a group that was left open is dead.
-        if self._generation not in (None, message["generation"]) and not self._reset():
-            os._exit(1)
+        if self._generation not in (None, message["generation"]):
+            with self._watchdog.within(_TIDYING_S):
+                if not self._reset():
+                    os._exit(1)
         self._generation = message["generation"]
         if message["number"] != self._restart_count:
             self._restart_count = message["number"]
@@ -163,8 +170,9 @@ class RankProcess:
         self._main.send(reply, chunks)
         if reply["type"] == "returned":
             del chunks
-            for stack in self._stacks.active:
-                stack.end_call()
+            with self._watchdog.within(_TIDYING_S):
+                for stack in self._stacks.active:
+                    stack.end_call()
 
     def _reset(self) -> bool:
         self._generation = None

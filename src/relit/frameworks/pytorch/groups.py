@@ -34,6 +34,12 @@ class _Held:
     group: Any
     sockets: sockets.GroupSockets
     nccl: bool
+    #: Old releases let go of the GIL to destroy a back end, but not a group. So these are dropped last.
+    backends: list[Any]
+
+    def drop(self) -> None:
+        self.group = None
+        self.backends.clear()
 
     def is_shared(self) -> bool:
         # One reference is this object's, and one is the argument.
@@ -151,8 +157,8 @@ class Groups:
             if isinstance(made[0], dist.ProcessGroup):
                 nccl = "nccl" in backend or (backend == "undefined" and bool(self._rank.place.gpus))
                 own = sockets.GroupSockets(set() if backend == "nccl" else sockets.open_epolls() - before)
-                self._held = [held for held in self._held if held.is_shared()]
-                self._held.append(_Held(made[0], own, nccl))
+                self._drop_unshared()
+                self._held.append(_Held(made[0], own, nccl, private.gloo_backends(made[0])))
         return made
 
     def _meet_members(self, given: dict[str, Any], backend: str) -> None:
@@ -171,10 +177,13 @@ class Groups:
         still_open = {id(group) for group in private.open_groups()}
         if any(held.is_shared() and id(held.group) not in still_open for held in self._held):
             gc.collect()
+        self._drop_unshared()
+
+    def _drop_unshared(self) -> None:
         for held in list(self._held):
             if not held.is_shared():
                 # The destructor waits for pending work, so `release` must still see the sockets meanwhile.
-                held.group = None
+                held.drop()
                 self._held.remove(held)
 
 

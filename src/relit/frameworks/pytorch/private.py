@@ -47,6 +47,12 @@ def open_groups() -> list[Any]:
     return list(_c10d._world.pg_map)
 
 
+def gloo_backends(group: Any) -> list[Any]:
+    with contextlib.suppress(RuntimeError, AttributeError):
+        return [group._get_backend(torch.device("cpu"))]
+    return []
+
+
 def restart_group_names() -> None:
     """Groups are named by a counter, which a failed init leaves ahead of a fresh rank's."""
     _c10d._world.group_count = 0
@@ -75,7 +81,7 @@ def detach_reducer(wrapper: Any) -> None:
 
 
 def has_communication_hook(wrapper: Any) -> bool:
-    return bool(wrapper._comm_hooks)
+    return bool(wrapper._get_ddp_logging_data().get("comm_hook"))
 
 
 def forget_device_count() -> None:
