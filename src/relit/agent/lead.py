@@ -12,14 +12,16 @@ from relit.agent.clients import Clients
 from relit.agent.content import Content
 from relit.agent.members import Member, split_by_member
 from relit.agent.services import Services
+from relit.agent.snapshots import Snapshots
 from relit.agent.supervisor import Supervisor
 from relit.control.controller import Controller
-from relit.control.model import Outcome, Timeouts
+from relit.control.model import Ending, Outcome, Timeouts
 from relit.faults.fault import Fault, Kind
 from relit.wire import frames
 from relit.wire.frames import Chunks, Message
 from relit.wire.peer import Answer, Peer
 from relit.wire.plan import Host, Plan
+from relit.wire.snapshots import call_owner
 
 
 class StalePlan(ValueError):
@@ -27,7 +29,9 @@ class StalePlan(ValueError):
 
 
 class Lead:
-    def __init__(self, supervisor: Supervisor, services: Services, content: Content) -> None:
+    def __init__(
+        self, supervisor: Supervisor, services: Services, content: Content, snapshots: Snapshots
+    ) -> None:
         self.controller = Controller(time.monotonic)
         self.clients = Clients(self._regulate_output)
         self.plan: Plan | None = None
@@ -37,6 +41,7 @@ class Lead:
         self._supervisor = supervisor
         self._services = services
         self._content = content
+        self._snapshots = snapshots
         self._members: dict[str, Member] = {}
         self._in_order: list[Member] = []
         self._planning = asyncio.Lock()
@@ -45,6 +50,8 @@ class Lead:
         self._reading = True
         #: By attempt, the name that it called.
         self._callables: dict[str, str] = {}
+        #: The message of each running call that has a TrainState.
+        self._stateful: dict[str, Message] = {}
 
     @property
     def idle(self) -> bool:
@@ -224,8 +231,24 @@ class Lead:
             translate.feed(
                 self.controller, message, memoryview(body[0]) if body else frames.EMPTY, self._locate
             )
+            if kind in ("saving", "committed"):
+                self._note_state(message["attempt"])
         if self.controller.commands or kind != "returned":
             self._carry_out()
+
+    def _note_state(self, attempt_id: str) -> None:
+        """The client hears of commits as they come, since this lead may be lost before the outcome."""
+        if attempt := self.controller.running.get(attempt_id):
+            call = self._stateful.setdefault(attempt_id, dict(attempt.request.content[0]))
+            if call.get("commit") != attempt.commit:
+                call["commit"] = attempt.commit
+                news = {"type": "committed", "attempt": attempt_id, "commit": attempt.commit}
+                self.clients.tell_owner(attempt_id, news, ())
+
+    def _free_snapshots(self, outcome: Outcome) -> None:
+        call = self._stateful.pop(outcome.id)
+        if call["op"] == "call" and (outcome.ending is Ending.RETURNED or "restartable" not in call):
+            self._snapshots.free_later(call_owner(call["call"]))
 
     def _carry_out(self) -> None:
         commands = self.controller.commands
@@ -234,6 +257,8 @@ class Lead:
             if isinstance(command, Outcome):
                 self.active_at = time.monotonic()
                 self.clients.tell_owner(command.id, *translate.for_client(command, self._locate))
+                if command.id in self._stateful:
+                    self._free_snapshots(command)
                 continue
             message, body = translate.for_hosts(command)
             for member, ranks in split_by_member(self._in_order, command.ranks):

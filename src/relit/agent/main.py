@@ -24,6 +24,7 @@ from relit.agent.content import Content
 from relit.agent.lead import Lead
 from relit.agent.services import Services
 from relit.agent.shell import Shell
+from relit.agent.snapshots import Snapshots
 from relit.agent.store import StoreRelay
 from relit.agent.supervisor import Supervisor
 from relit.faults import diagnose
@@ -81,6 +82,10 @@ class Agent:
         self._services.register("store", StoreRelay(config.folder, lambda: self._leader, self._first_client))
         #: How many of the clients' shell commands are running. Like a call, one is never inactivity.
         self._commands = 0
+        self._snapshots = Snapshots(
+            config.folder, self._services, lambda: self._supervisor.plan, lambda: setup.environment
+        )
+        self._services.register("snapshots", self._snapshots)
         self._lead: Lead | None = None
         self._leader: Peer | None = None
         self._leaderless_since = time.monotonic()
@@ -181,7 +186,9 @@ class Agent:
     def _serve_client(self, peer: Peer, client: str) -> None:
         if self._leader:
             self._leader.close()
-        lead = self._lead = self._lead or Lead(self._supervisor, self._services, self._content)
+        lead = self._lead = self._lead or Lead(
+            self._supervisor, self._services, self._content, self._snapshots
+        )
 
         def hear(message: Message, body: memoryview) -> None:
             if message.get("service") == "shell":
@@ -270,16 +277,21 @@ class Agent:
             in_background(self._leave(kind))
 
     async def _leave(self, kind: Kind) -> None:
-        """Stay for the grace period, or until the calls here have ended and their outcomes are taken."""
+        """Stay for the grace period, or until the calls here have ended and what they left is taken."""
         why = "is reaching its time limit" if kind == Kind.TIME_LIMIT else "was told to stop by SIGTERM"
-        self._supervisor.report(
-            {"type": "leaving", "fault": Fault(kind, message=f"The worker {why}.").to_json()}, ()
-        )
+        news = {"type": "leaving", "fault": Fault(kind, message=f"The worker {why}.").to_json()}
+        self._snapshots.leaving = True
+        told = self._supervisor.report
+        told(news, ())
         self._supervisor.pass_on_sigterm()
         plan = self._supervisor.plan
         deadline = time.monotonic() + (plan.spec.grace_period_s + 15 if plan else 0)
         while time.monotonic() < deadline and self._is_needed():
             await asyncio.sleep(0.02)
+            if told != self._supervisor.report:
+                # A lead that was appointed meanwhile must know too.
+                told = self._supervisor.report
+                told(news, ())
         if self._leader:
             await self._leader.drained()
         self._finish(0.5)
@@ -289,7 +301,7 @@ class Agent:
         owed = lead is not None and bool(
             lead.controller.running or (lead.controller.outcomes and lead.clients.peers)
         )
-        return owed or self._supervisor.busy
+        return owed or self._supervisor.busy or self._snapshots.is_needed
 
     def _on_bug(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """An agent whose own code has failed could leave a call hanging. Ending makes it a lost worker."""

@@ -95,7 +95,9 @@ class Supervisor:
         for rank, process in self.processes.items():
             for attempt in list(process.attempts):
                 side = attempt != process.main_attempt
-                self._on_interrupt({"ranks": [rank], "attempt": attempt, "side": side}, frames.EMPTY)
+                self._on_interrupt(
+                    {"ranks": [rank], "attempt": attempt, "side": side, "died": True}, frames.EMPTY
+                )
 
     def pass_on_sigterm(self) -> None:
         for process in self.processes.values():
@@ -155,7 +157,9 @@ class Supervisor:
     def _on_interrupt(self, message: Message, body: memoryview) -> None:
         attempt, side = message["attempt"], message["side"]
         for process in self._named(message):
-            process.control.send({"type": "interrupt", "attempt": attempt, "side": side})
+            process.control.send(
+                {"type": "interrupt", "attempt": attempt, "side": side, "died": message["died"]}
+            )
             if not side:
                 process.attempts.setdefault(attempt, frames.EMPTY)
                 process.main.send({"type": "settle", "attempt": attempt})
@@ -257,6 +261,7 @@ class Supervisor:
             "place": dataclasses.asdict(self._place(self.plan, process.rank)),
             "spec": spec.to_json(),
             "folder": self._folder,
+            "shares_files": self.plan.project_root is None,
             "memory_limit_bytes": limit_bytes and limit_bytes // spec.layout.num_proc,
             "variables": dict(setup.environment.items() - process.variables.items()),
             "directory": setup.directory if setup.directory != process.directory else None,

@@ -5,6 +5,7 @@ A class's handle turns every name that it lacks into a remote call, so its own m
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -22,13 +23,14 @@ from relit.api.secret import read_secrets
 from relit.api.settings import SERIALIZATIONS
 from relit.backends import registry
 from relit.backends.base import Backend
-from relit.faults.errors import RemoteError
+from relit.faults.errors import LaunchError, RemoteError, StateLost
 from relit.faults.fault import Fault
 from relit.frameworks.registry import framework_of
 from relit.gang import calls, outputs
 from relit.gang.calls import Call
 from relit.gang.freezing import Frozen, Source, check_sendable, freeze
 from relit.gang.gang import Gang
+from relit.gang.snapshots import Stash
 from relit.gang.supplies import Packer, check_steps
 from relit.rank.host import in_rank
 from relit.spec.spec import Spec
@@ -76,6 +78,11 @@ class Binding:
         #: Since the instances were built: how many calls have been made, and whether one has committed.
         self.calls_made = 0
         self.has_commit = False
+        #: Whether the class builds a TrainState as it is built itself.
+        self.keeps_state = False
+        self._lost_state = False
+        #: Snapshots on their way to other compute.
+        self._carried: Stash | None = None
         self.lock = threading.RLock()
         self._code: Frozen | None = None
         self._cell: int | None = None
@@ -123,8 +130,22 @@ class Binding:
             def freezing(in_place: bool) -> Frozen:
                 return code if in_place == (code.project_root is None) else self._freeze(compute, in_place)
 
-            gang = earlier if self._is_alone_on(earlier) else None
-            self._settle_on(gang, compute, backend, spec, freezing, call)
+            gang, before = earlier if self._is_alone_on(earlier) else None, self.compute
+            if not (earlier.ended or (gang and gangs.can_serve(gang, backend, spec))):
+                self._carried = earlier.take_snapshots()
+            try:
+                self._settle_on(gang, compute, backend, spec, freezing, call, resume=True)
+            except LaunchError:
+                self.compute = before
+                if not earlier.ended:
+                    self._carried = None
+                elif before:
+                    # It was released to make room. The handle and its state go back to compute like it.
+                    with contextlib.suppress(LaunchError):
+                        self._settle_on(
+                            None, before, earlier.backend, earlier.spec, freezing, call, resume=True
+                        )
+                raise
 
     def attach(self, backend: Backend, cluster: Mapping[str, Any]) -> bool:
         """Take up a lasting gang that already has this callable."""
@@ -172,6 +193,8 @@ class Binding:
         elif call.restart_procs and self.is_class:
             self.build(call)
         call.restart_procs = False
+        if self._lost_state:
+            raise calls.state_lost(self.name)
         if spec.layout.framework is None:
             call.workers = "one"
         elif call.hang_timeout_s is None:
@@ -182,7 +205,7 @@ class Binding:
             attempts.append(Attempt(error.fault, call.kwargs, self.compute, time.monotonic() - began_at))
             raise
         finally:
-            self.has_commit |= call.commit is not None
+            self.has_commit |= bool(call.commit)
         attempts.append(Attempt(None, call.kwargs, self.compute, time.monotonic() - began_at))
         return self.shape(results)
 
@@ -193,8 +216,28 @@ class Binding:
     def build(self, call: Call, restart: str | None = None) -> None:
         """Load the callable on all ranks together. A class gets new instances."""
         calls.load(self.running_gang(), self.name, call, restart)
-        if call.attempt == 0:
-            self.calls_made, self.has_commit = 0, False
+        self._note_built(call, resume=False)
+
+    def rebuild(self, call: Call) -> None:
+        """Replace a class's lost instances. Raises StateLost if that loses what earlier calls did."""
+        if self._lost_state:
+            raise calls.state_lost(self.name)
+        calls.load(self.running_gang(), self.name, call, resume=True)
+        self._note_built(call, resume=True)
+
+    def _note_built(self, call: Call, *, resume: bool) -> None:
+        if not resume:
+            self.calls_made, self._lost_state = 0, False
+            self.has_commit, self.keeps_state = bool(call.commit), call.commit is not None
+        elif self.is_class and self.calls_made and not call.commit:
+            self._lost_state = not self.running_gang().ask("snapshots", "committed_by", call=call.id)[0][
+                "found"
+            ]
+            if self._lost_state:
+                raise StateLost(
+                    f"The instances of {self.name} were lost, and so was the snapshot of their TrainState. "
+                    "Call with restart_procs=True to build them anew. A TrainState with a path survives this."
+                )
 
     def teardown(self) -> None:
         if self.gang is None and self.named:
@@ -276,6 +319,8 @@ class Binding:
         spec: Spec,
         freezing: Freezing,
         call: Call,
+        *,
+        resume: bool = False,
     ) -> None:
         steps = [step for step in spec.runtime.steps if step["kind"] == "env" or not compute.freeze]
         check_steps(steps)
@@ -288,6 +333,8 @@ class Binding:
             gangs.release(self.gang)
         is_new = gang is None
         gang = gang or gangs.launch(names.service_name(self.name), backend, spec)
+        if self._carried and is_new:
+            gang.stash = self._carried
         before = gang.plan.catalog.callables
         # New processes, as after an edit, unless that would cost another class its instances.
         fresh = self.name in before and not any(
@@ -303,7 +350,7 @@ class Binding:
             else:
                 steps = packer.steps(steps)
             gang.deploy(spec, code, packer.supplies(steps, secret_values), packer.content)
-            calls.load(gang, self.name, call, "idle" if fresh and self.is_class else None)
+            calls.load(gang, self.name, call, "idle" if fresh and self.is_class else None, resume=resume)
         except BaseException:
             if is_new:
                 gangs.release(gang)
@@ -311,8 +358,8 @@ class Binding:
         self._use(gang)
         self.launched |= is_new
         compute._gang, self._code, self._cell = gang, code, gangs.current_cell()
-        if call.attempt == 0:
-            self.calls_made, self.has_commit = 0, False
+        self._carried = None
+        self._note_built(call, resume=resume)
 
     def _use(self, gang: Gang) -> None:
         if self.gang:

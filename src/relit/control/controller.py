@@ -357,7 +357,8 @@ class Controller:
             attempt.deadline = self._clock() + self.timeouts.release_s
             self._outdate_groups()
         attempt.results.clear()
-        self.commands.append(Interrupt(attempt.request.id, sorted(attempt.awaited), attempt.side))
+        died = bool(attempt.replaced or attempt.stopped)
+        self.commands.append(Interrupt(attempt.request.id, sorted(attempt.awaited), attempt.side, died))
         self.commands += self._meetings.turn_away(attempt.request.id, "")
         self._kill(attempt.stopped)
 

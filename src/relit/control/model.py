@@ -78,7 +78,7 @@ class Outcome:
     replaced: list[int] = field(default_factory=list)
     #: Where ranks were stuck.
     stacks: dict[int, str] = field(default_factory=dict)
-    #: The highest commit that the attempt made safe.
+    #: The highest commit that the attempt made.
     commit: int | None = None
     reason: str = ""
 
@@ -149,6 +149,8 @@ class Interrupt:
     attempt: str
     ranks: Sequence[int]
     side: bool
+    #: Whether a process has been lost, so that the others need not save their part of a state.
+    died: bool = False
 
 
 @dataclass(slots=True)

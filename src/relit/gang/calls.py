@@ -74,14 +74,21 @@ def run(gang: Gang, name: str, call: Call) -> list[Any]:
     """One result for each rank that ran."""
     body = encode_arguments((call.args, call.kwargs)) if call.args or call.kwargs else ()
     fields = {"op": "call", "method": call.method, "workers": call.workers, **call.extras}
+    if call.restartable:
+        fields["restartable"] = True
     if call.hang_timeout_s:
         fields["hang_timeout_s"] = call.hang_timeout_s
     return _attempt(gang, name, call, fields, body)
 
 
-def load(gang: Gang, name: str, call: Call, restart: str | None = None) -> None:
-    """Import a callable on every rank, and make its instances. Ranks that hold older code are replaced."""
-    fields = {"op": "load", "workers": "all"}
+def load(gang: Gang, name: str, call: Call, restart: str | None = None, *, resume: bool = False) -> None:
+    """Import a callable on every rank, and make its instances. Ranks that hold older code are replaced.
+
+    With `resume`, the instances' TrainStates take up those of the instances before them.
+    """
+    fields: Message = {"op": "load", "workers": "all"}
+    if resume:
+        fields["resumes"] = True
     if "stale" in _attempt(gang, name, call, {**fields, "restart": restart}, ()):
         _attempt(gang, name, call, {**fields, "restart": "idle"}, ())
 
@@ -107,6 +114,13 @@ def encode_arguments(arguments: object) -> Chunks:
             f"An argument cannot be sent to the workers: {error}. Pass values that can be pickled, and make "
             "things such as open files, locks and generators inside the function."
         ) from None
+
+
+def state_lost(name: str) -> StateLost:
+    return StateLost(
+        f"A rank has lost its instance of {name}, so the instances would disagree. Call with "
+        "restart_procs=True, or use .to() again, to build it anew on all ranks."
+    )
 
 
 def _attempt(gang: Gang, name: str, call: Call, fields: Message, body: Chunks) -> list[Any]:
@@ -175,15 +189,14 @@ def _exchange(
 
 def _results(gang: Gang, name: str, call: Call, outcome: Message, body: memoryview) -> list[Any]:
     ending, call.commit = outcome["ending"], outcome.get("commit")
+    if gang.lost:
+        gang.rescue_snapshots()
     if ending == "returned":
         return _decode(frames.split(body)) if body else [None] * outcome["count"]
     if ending == "cancelled":
         raise Cancelled("The call was cancelled.")
     if ending == "state_lost":
-        raise StateLost(
-            f"A rank has lost its instance of {name}, so the instances would disagree. Call with "
-            "restart_procs=True, or use .to() again, to build it anew on all ranks."
-        )
+        raise state_lost(name)
     if ending == "start_failed":
         raise StartupError(outcome["reason"])
     if ending in ("closed", "workers_missing") or gang.ended:

@@ -12,7 +12,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from relit.backends.base import Allocation, Backend
@@ -31,6 +31,7 @@ from relit.gang.line import Line
 from relit.gang.logs import Logs
 from relit.gang.loop import wait_for
 from relit.gang.muster import muster
+from relit.gang.snapshots import FAILURES, Stash
 from relit.spec.notices import notice
 from relit.spec.spec import Spec
 from relit.wire import frames
@@ -58,6 +59,8 @@ class Gang:
         #: Why each host that is gone or leaving is so, until it has been discarded.
         self.lost: dict[str, Fault] = {}
         self.line: Line | None = None
+        #: Snapshots that wait for hosts to hold them.
+        self.stash = Stash()
         self.owner_pid = os.getpid()
         #: While it waits for the back end to grant more workers: how many it holds.
         self.mustered: int | None = None
@@ -72,6 +75,8 @@ class Gang:
         self._avoid: set[str] = set()
         self._held: dict[str, Line] = {}
         self._polled_at = 0.0
+        #: The hosts whose snapshots have been seen to since the last plan.
+        self._rescued: set[str] = set()
 
     @classmethod
     def find(cls, name: str, backend: Backend, cluster: Mapping[str, Any]) -> Gang | None:
@@ -93,7 +98,7 @@ class Gang:
         lead, plan, leads = found
         gang = cls(name, backend, allocation, plan.spec)
         gang._plan = gang.logs.screen.plan = plan
-        gang.line, gang._adopted = Line(allocation, lead, gang.logs, gang.lost), leads
+        gang.line, gang._adopted = gang._line_to(lead), leads
         return gang
 
     @property
@@ -129,6 +134,9 @@ class Gang:
         with self._trying() as before:
             self._content["/supplies"] = content
             supplies = dataclasses.replace(supplies, added=before.supplies.added)
+            if spec.layout.workers < before.workers:
+                spare = {before.worker(number)[0].id for number in range(spec.layout.workers, before.workers)}
+                self.rescue_snapshots(spare)
             catalog = before.catalog.with_callable(code.name, code.entry, code.manifests)
             self._content[code.name], self.spec = code.content, spec
             here = {"directory": os.getcwd(), "project_root": code.project_root}
@@ -211,6 +219,31 @@ class Gang:
         line = self.line if self.line and not self.line.ended else self.mend()
         return line.request({"type": "service", "service": service, "op": op, **fields}, body, timeout_s)
 
+    def rescue_snapshots(self, absent: Collection[str] = ()) -> None:
+        """Take what only the hosts that are leaving, or `absent` from the back end's list, still hold."""
+        lost = dict(self.lost)
+        hosts = [host for host in self._plan.hosts if host.id not in lost or lost[host.id].kind != Kind.CRASH]
+        going = {host.id for host in hosts if host.id in lost or host.id in absent}
+        if going - self._rescued and not self.ended:
+            self.stash.rescue(self.allocation, hosts, going)
+            if not (self.line and self.line.waiting):
+                self._rescued |= going
+
+    def take_snapshots(self) -> Stash:
+        """All the gang's snapshots, so that it can be released."""
+        hosts = [host for host in self.plan.hosts if host.id not in self.lost]
+        try:
+            self.stash.take_all(self.allocation, hosts)
+        except FAILURES as error:
+            raise LaunchError(f"The committed state could not be fetched from {self.name}: {error}") from None
+        return self.stash
+
+    def free_snapshots(self, owner: str) -> None:
+        self.stash.forget(owner)
+        if self.line and not self.line.ended:
+            with contextlib.suppress(*FAILURES):
+                self.ask("snapshots", "free", owner=owner, timeout_s=10.0)
+
     def release(self) -> None:
         if not self._released:
             self._released = True
@@ -253,6 +286,16 @@ class Gang:
         if hosts and line.is_up and not self.allocation.shares_files:
             outputs.take_kept_changes(line)
             outputs.rescue(line, self.name, hosts)
+
+    def _line_to(self, lead: Host) -> Line:
+        def rescue_if_idle() -> None:
+            # A running call first has to stop and save, and whoever waits for it does this then.
+            if not line.waiting:
+                threading.Thread(target=self.rescue_snapshots, name="relit-rescue", daemon=True).start()
+
+        line = Line(self.allocation, lead, self.logs, self.lost)
+        line.on_loss = rescue_if_idle
+        return line
 
     def _check_alive(self) -> None:
         if self.ended:
@@ -309,7 +352,11 @@ class Gang:
                 # With no lead, only the back end can tell of other losses.
                 if not self.line and host.id not in self.lost and (fault := self.allocation.explain(host)):
                     self.lost[host.id] = fault
-            if host.id in self.lost:
+        going = set(self.lost)
+        self.rescue_snapshots()
+        for host in self._plan.hosts:
+            if host.id in going:
+                self._rescued.add(host.id)
                 self.allocation.discard(host)
                 del self.lost[host.id]
         self._adopted = False
@@ -317,6 +364,7 @@ class Gang:
     def _while_waiting(self, hosts: list[Host], waited_s: float) -> None:
         self._check_alive()
         self.mustered = sum(len(host.workers) for host in hosts)
+        self.rescue_snapshots({host.id for host in self._plan.hosts} - {host.id for host in hosts})
         known = {host.id for host in self._plan.hosts} if self.line and not self.line.ended else set()
         for host in hosts if waited_s > _HOLD_AFTER_S else ():
             if host.id not in known and host.id not in self._held:
@@ -330,6 +378,7 @@ class Gang:
     def _adopt(self, hosts: list[Host]) -> None:
         self._let_go_of_held()
         survivors = [host for host in hosts if host in self._plan.hosts]
+        replaced = bool(self._plan.hosts) and hosts != self._plan.hosts
         self._epoch = (
             max(self._epoch, self._plan.epoch, self.line.plan.epoch if self.line and self.line.plan else 0)
             + 1
@@ -343,7 +392,7 @@ class Gang:
         if self.line is None:
             lead = (survivors or hosts)[0]
             try:
-                self.line = Line(self.allocation, lead, self.logs, self.lost)
+                self.line = self._line_to(lead)
             except OSError as error:
                 self.lost[lead.id] = Fault(Kind.CRASH, message=f"Could not reach {lead.name}: {error}")
                 raise
@@ -366,7 +415,26 @@ class Gang:
             self.logs.flush(5.0)
         for gone in self.lost.keys() - {host.id for host in hosts}:
             del self.lost[gone]
+        if self.stash or replaced:
+            self._hand_out_snapshots(hosts[0])
+        self._rescued.clear()
         self._adopted = True
+
+    def _hand_out_snapshots(self, first: Host) -> None:
+        try:
+            if self.stash:
+                self.stash.deliver(self.allocation, first)
+            assert self.line
+            self.line.request({"type": "service", "service": "snapshots", "op": "spread"}, (), None)
+        except RequestFailed as failure:
+            if failure.kind == "NoRoom":
+                raise ResourceNotAvailableError(
+                    f"The workers have no room for the committed state: {failure}. Give them more memory "
+                    "or disk, or set RELIT_SNAPSHOT_DIR."
+                ) from None
+            if self.stash:
+                raise ConnectionError(str(failure)) from None
+        self.stash = Stash()
 
     def _send_content(self, line: Line) -> None:
         content = self.content

@@ -11,6 +11,7 @@ import contextlib
 import queue
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from relit.backends.base import Allocation
@@ -44,6 +45,7 @@ class Waiting:
     outcome: queue.SimpleQueue[tuple[Message, memoryview]] = field(default_factory=queue.SimpleQueue)
     sent: bool = False
     cancelled: bool = False
+    commit: int | None = None
 
 
 class Line:
@@ -56,6 +58,8 @@ class Line:
         self.ended = False
         #: Whether the gang ended itself because nobody used it.
         self.expired = False
+        #: Called on the I/O thread when a host is gone or leaving.
+        self.on_loss: Callable[[], None] = lambda: None
         self._allocation, self._logs, self._lost = allocation, logs, lost
         self._client = secrets.token_hex(8)
         self._loop = io_loop()
@@ -163,6 +167,9 @@ class Line:
                 self._peer.set_reading(False)
         elif kind == "lost":
             self._lost[message["host"]] = Fault(**message["fault"])
+            self.on_loss()
+        elif kind == "committed" and message["attempt"] in self.waiting:
+            self.waiting[message["attempt"]].commit = message["commit"]
         elif kind == "plan":
             self.plan = Plan.from_json(message["plan"])
         elif kind == "store":
@@ -268,7 +275,8 @@ class Line:
         while self.waiting:
             waiting = self.waiting.popitem()[1]
             ending = "workers_missing" if not waiting.sent else "lead_lost" if fault else "closed"
-            waiting.outcome.put(({"ending": ending, "host": self.lead.id}, frames.EMPTY))
+            outcome = {"ending": ending, "host": self.lead.id, "commit": waiting.commit}
+            waiting.outcome.put((outcome, frames.EMPTY))
 
 
 async def _use_store(message: Message, body: memoryview) -> Answer:

@@ -18,6 +18,7 @@ from relit.policies.arguments import accepts, overlay
 from relit.spec.notices import notice
 from relit.spec.quantities import Amount, parse_count, parse_seconds
 from relit.spec.spelling import unknown
+from relit.wire.snapshots import call_owner
 
 Larger = Callable[[Fault, Compute], "Compute | None"]
 
@@ -66,7 +67,12 @@ class Recovery:
                 )
 
     def run(self, binding: Binding, call: Call, attempts: list[Attempt]) -> Any:
-        return _Run(self, binding, call, attempts).finish()
+        try:
+            return _Run(self, binding, call, attempts).finish()
+        except BaseException:
+            if binding.gang and not binding.gang.ended:
+                binding.gang.free_snapshots(call_owner(call.id))
+            raise
 
     def __repr__(self) -> str:
         return f"Recovery({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
@@ -111,7 +117,7 @@ class _Run:
                 raise
         began_at = time.monotonic()
         try:
-            binding.build(call)
+            binding.rebuild(call)
         except RemoteError as error:
             self._attempts.append(
                 Attempt(error.fault, call.kwargs, binding.compute, time.monotonic() - began_at)
@@ -120,11 +126,14 @@ class _Run:
         return self._attempt()
 
     def _can_rebuild(self) -> bool:
-        return not self._binding.is_class or self._is_first_call or self._binding.has_commit
+        return not self._binding.is_class or self._is_first_call or self._has_commit()
+
+    def _has_commit(self) -> bool:
+        return self._highest_commit is not None or (self._binding.keeps_state and self._binding.has_commit)
 
     def _note_progress(self) -> None:
         commit = self._call.commit
-        if commit is not None and (self._highest_commit is None or commit > self._highest_commit):
+        if commit and (self._highest_commit is None or commit > self._highest_commit):
             self._highest_commit, self._spent, self._preemptions = commit, 0, 0
             self._progress_at = time.monotonic()
 
@@ -171,8 +180,7 @@ class _Run:
 
     def _after_out_of_memory(self, error: RemoteError) -> str | None:
         call, policy = self._call, self._policy
-        committed = self._highest_commit is not None or (self._binding.is_class and self._binding.has_commit)
-        held_back = bool(self._variants) and committed and not policy.resume_variants
+        held_back = bool(self._variants) and self._has_commit() and not policy.resume_variants
         if self._variants and not held_back:
             variant = self._variants.pop(0)
             call.args, call.kwargs = overlay(self._signature, *self._original, variant)

@@ -104,7 +104,14 @@ class Calls:
     def _run(
         self, message: Message, body: memoryview, enter: Callable[[], None], leave: Callable[[], None]
     ) -> tuple[Message, Chunks]:
-        attempt = self._link.attempts[message["call"]] = host.Attempt(message["attempt"])
+        attempt = self._link.attempts[message["call"]] = host.Attempt(
+            message["attempt"],
+            message["name"],
+            builds=message["op"] == "load",
+            resumes="resumes" in message,
+            restartable="restartable" in message,
+            is_trial="trial" in message,
+        )
         reply: Message
         probe = Probe(message["probe"], self._stacks) if "probe" in message else None
         try:
@@ -145,6 +152,8 @@ class Calls:
             if message["intact"] is not None:
                 for stack in self._stacks.active:
                     stack.code_imported()
+                for prepare in self._link.before_call:
+                    prepare(attempt)
             if self._stacks.head_only and self.place.rank:
                 return "loaded" if loading else None
             if loading:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import queue
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,8 +29,38 @@ class Attempt:
     """What is kept about an attempt while it runs in this rank."""
 
     id: str
+    #: The callable's.
+    name: str = ""
+    #: Whether it loads the callable, and whether that is to take the place of instances that were lost.
+    builds: bool = False
+    resumes: bool = False
+    #: Whether a policy may run the call again, and whether the call is one of a sweep.
+    restartable: bool = False
+    is_trial: bool = False
+    #: None until the attempt is interrupted.
+    a_rank_died: bool | None = None
     notice: Fault | None = None
     at_end: list[Callable[[BaseException | None], None]] = field(default_factory=list)
+
+
+class Request:
+    """A question that the agent has yet to answer."""
+
+    def __init__(self) -> None:
+        self.replies: queue.SimpleQueue[_Reply] = queue.SimpleQueue()
+
+    @property
+    def is_answered(self) -> bool:
+        return not self.replies.empty()
+
+    def wait(self, timeout_s: float) -> _Reply:
+        try:
+            reply = self.replies.get(timeout=timeout_s)
+        except queue.Empty:
+            raise TimeoutError(f"The agent did not answer in {timeout_s:g} s.") from None
+        if "failure" in reply[0]:
+            raise HostError(reply[0]["failure"])
+        return reply
 
 
 class Link:
@@ -37,34 +68,36 @@ class Link:
 
     def __init__(self, channel: Channel, interrupts: Interrupts) -> None:
         self.grace_period_s: float | None = None
+        #: The agent's own folder, and whether this host sees the client's files.
+        self.folder = ""
+        self.shares_files = True
+        #: How often the rank has cleaned up after a fault or a change of the gang.
+        self.resets = 0
+        #: Run before each call that the whole gang's main threads take part in.
+        self.before_call: list[Callable[[Attempt], None]] = []
         #: By call id.
         self.attempts: dict[str | None, Attempt] = {}
         self._channel = channel
         self._interrupts = interrupts
         self._numbers = itertools.count()
-        self._waiting: dict[int, queue.SimpleQueue[_Reply]] = {}
+        self._waiting: weakref.WeakValueDictionary[int, Request] = weakref.WeakValueDictionary()
 
     def tell(self, message: Message, body: Chunks = ()) -> None:
         with self._interrupts.held_back(even_if_forced=True):
             self._channel.send(message, body)
 
-    def ask(self, message: Message, body: Chunks, timeout_s: float) -> _Reply:
+    def start(self, message: Message, body: Chunks) -> Request:
         number = next(self._numbers)
-        self._waiting[number] = queue.SimpleQueue()
-        try:
-            self.tell({**message, "request": number}, body)
-            reply = self._waiting[number].get(timeout=timeout_s)
-        except queue.Empty:
-            raise TimeoutError(f"The agent did not answer in {timeout_s:g} s.") from None
-        finally:
-            del self._waiting[number]
-        if "failure" in reply[0]:
-            raise HostError(reply[0]["failure"])
-        return reply
+        request = self._waiting[number] = Request()
+        self.tell({**message, "request": number}, body)
+        return request
+
+    def ask(self, message: Message, body: Chunks, timeout_s: float) -> _Reply:
+        return self.start(message, body).wait(timeout_s)
 
     def answered(self, message: Message, body: memoryview) -> None:
         if waiting := self._waiting.get(message["to"]):
-            waiting.put((message, body))
+            waiting.replies.put((message, body))
 
 
 #: None unless this process is a rank.
@@ -86,13 +119,18 @@ def current_attempt() -> Attempt | None:
 
 def ask(service: str, op: str, body: Chunks = (), *, timeout_s: float = 300.0, **fields: Any) -> _Reply:
     """Call a service of this host's agent, and return its reply and the reply's body."""
+    return start(service, op, body, **fields).wait(timeout_s)
+
+
+def start(service: str, op: str, body: Chunks = (), **fields: Any) -> Request:
+    """As `ask`, without waiting."""
     if link is None:
         raise HostError("This process is not a rank of a relit gang.")
-    return link.ask({"type": "service", "service": service, "op": op, **fields}, body, timeout_s)
+    return link.start({"type": "service", "service": service, "op": op, **fields}, body)
 
 
 def report_commit(number: int) -> None:
-    """Say that a commit is safe. Only a number above all earlier ones counts as progress."""
+    """Say that a commit has been made. Only a number above all earlier ones counts as progress."""
     if link and (attempt := current_attempt()):
         link.tell({"type": "committed", "attempt": attempt.id, "number": number})
 

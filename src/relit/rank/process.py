@@ -176,6 +176,7 @@ class RankProcess:
 
     def _reset(self) -> bool:
         self._generation = None
+        self._link.resets += 1
         if self._calls.poisoned:
             return False
         try:
@@ -189,6 +190,7 @@ class RankProcess:
     def _take_place(self, assignment: Message) -> None:
         self.place, self.spec = Place(**assignment["place"]), Spec.from_json(assignment["spec"])
         self._link.grace_period_s = self.spec.grace_period_s
+        self._link.folder, self._link.shares_files = assignment["folder"], assignment["shares_files"]
         self._restart_count = 0
         startup.take_place(self.place, self.spec, assignment["variables"], assignment["directory"])
 
@@ -247,6 +249,9 @@ class RankProcess:
         elif kind == "interrupt" and message["side"]:
             self._calls.interrupt_side(message["attempt"])
         elif kind == "interrupt":
+            for attempt in list(self._link.attempts.values()):
+                if attempt.id == message["attempt"]:
+                    attempt.a_rank_died = message["died"]
             self._watcher.stop_call(message["attempt"])
         elif kind == "run":
             self._calls.expect_side(message["attempt"])

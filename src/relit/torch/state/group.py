@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from relit.rank import memory
+from relit.rank.context import context
 from relit.torch.state import internals
 
 
@@ -29,14 +30,27 @@ def available() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def forget() -> None:
+def let_go() -> None:
     Private.default, Private.group = lambda: None, None
-    Private.recent = []
+
+
+def place() -> tuple[int, int]:
+    """This rank and the world size."""
+    return (dist.get_rank(), dist.get_world_size()) if available() else (context().rank, context().world_size)
+
+
+def require() -> None:
+    if not available():
+        raise RuntimeError(
+            f"WORLD_SIZE is {context().world_size}, but there is no process group for the ranks to agree "
+            "through. Call torch.distributed.init_process_group() before using the TrainState."
+        )
 
 
 def _group() -> Any:
+    require()
     if Private.default() is not dist.group.WORLD:
-        forget()
+        let_go()
         with memory.uncounted():
             Private.group = dist.new_group(backend="gloo", timeout=internals.default_group_timeout())
         Private.default = weakref.ref(dist.group.WORLD)

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from relit.faults.errors import error_for
 from relit.faults.fault import Fault
 from relit.rank import memory
-from relit.torch.state.capture import Capture
+from relit.torch.state.capture import Capture, Copy
 from relit.torch.state.checkpoints import Checkpoints
 from relit.torch.state.errors import CheckpointError, PathTaken, log
 from relit.torch.state.folder import Folder
@@ -53,25 +53,30 @@ class Keeper:
         self._votes: Votes | None = Votes(surroundings.start_maximum, alone=surroundings.world_size == 1)
         self._snapshots = surroundings.snapshots_survive or self.checkpoints is not None
         self._next_snapshot_at = 0.0
-        self._entered_at = self._finished_at = self.commits
+        self._finished_at = self.commits
+        self._committed_in_attempt = False
 
-    @property
-    def committed_in_attempt(self) -> bool:
-        return self.commits > self._entered_at
+    def shares_path_with(self, other: Keeper) -> bool:
+        ours, theirs = self.checkpoints, other.checkpoints
+        return bool(ours and theirs and ours.folder.url == theirs.folder.url)
 
     def resume(self) -> None:
         """With all ranks: load the newer of the last snapshot and the last checkpoint."""
-        source = self.surroundings.newest_snapshot()
-        if source is not None and source.commit == 0:
-            source = None  # only for rolling back: a new attempt may have been given other arguments
+        snapshot = self.surroundings.newest_snapshot()
         if self.checkpoints is None:
-            if source is not None:
-                self.load(source)
+            if snapshot is not None:
+                self.load(snapshot)
             return
         try:
-            checkpoint = self.checkpoints.open(self.parts, self.surroundings, source.commit if source else 0)
-            if source := checkpoint or source:
+            after = snapshot.commit if snapshot else 0
+            checkpoint = self.checkpoints.open(self.parts, self.surroundings, after)
+            if source := checkpoint or snapshot:
                 on_every_rank(self.surroundings, self.load, source)
+            if snapshot and not checkpoint:
+                # The path still lacks this commit, and faults must not put off the next save for ever.
+                self._saved_at -= snapshot.unsaved_s
+                self._finished_at = self._snapshot_commit = 0
+                self.mark.note()
             self.checkpoints.commit = checkpoint.commit if checkpoint else 0
             self.checkpoints.take(self.surroundings)
             self._has_path = True
@@ -83,14 +88,14 @@ class Keeper:
         with memory.unlimited():
             restore(self.parts, source, self.surroundings.rank, self.surroundings.world_size)
         self.mark.watch()
-        self.commits = self._entered_at = self._finished_at = self._snapshot_commit = source.commit
+        self.commits = self._finished_at = self._snapshot_commit = source.commit
         self.resumed = source.commit > 0
         if self.resumed and self.surroundings.rank == 0:
             log.warning("relit: resuming at commit %d, from %s.", source.commit, source.description)
 
     def commit(self) -> None:
+        first = not self._committed_in_attempt
         votes = self._ready()
-        first = not self.committed_in_attempt
         self.commits += 1
         with memory.unlimited():
             verdict = votes.verdict(self._ballot)
@@ -102,12 +107,14 @@ class Keeper:
                 self._stop()
             save = self._save_due(verdict)
             if self._snapshots and (first or save or self._snapshot_due(verdict)):
-                self._snapshot(wait=first)
-            if save and self.checkpoints and (piece := self.surroundings.held()):
+                capture = self._snapshot(wait=first or save)
+            if save and self.checkpoints:
+                piece = self.surroundings.held() or Copy(capture)
                 self.checkpoints.save_in_background(piece, others_idle=bool(verdict and not verdict.writing))
                 self._saved_at = time.monotonic()
             if verdict and not self._warned:
                 self._warn_if_too_slow(verdict)
+            self.surroundings.committed(self.commits)
             votes.cast(self._ballot)
 
     def save(self) -> None:
@@ -117,19 +124,34 @@ class Keeper:
         with memory.unlimited():
             self.mark.note()
             self._save_now()
+            self.surroundings.committed(self.commits)
 
     def finish(self, succeeded: bool) -> None:
         """End an attempt, keeping the last commit. It waits for no other rank, since they may be gone."""
         self._votes = None
         try:
             with memory.unlimited():
-                if self.checkpoints:
-                    self.checkpoints.wait()
-                if self._snapshots and self.commits > self._finished_at:
-                    self._finished_at = self.commits
-                    self._keep_last_commit(succeeded)
+                keep = self._snapshots and self.commits > self._finished_at
+                self._finished_at = self.commits
+                hold = keep and self.surroundings.wants_last_snapshot(succeeded)
+                hold = hold and (succeeded or self.surroundings.may_save_after_failure(self._snapshot_s))
+                save = False
+                if checkpoints := self.checkpoints:
+                    seconds = max(checkpoints.seconds, self._snapshot_s)
+                    patient = succeeded or self.surroundings.may_save_after_failure(seconds)
+                    checkpoints.wait() if patient else checkpoints.cancel()
+                    save = keep and patient
+                if hold or save:
+                    self._keep_last_commit(succeeded, hold=hold, save=save)
         finally:
             self.leave()
+
+    def close(self, reason: str, succeeded: bool) -> None:
+        self.closed = reason
+        try:
+            self.finish(succeeded)
+        finally:
+            self.mark.release()
 
     def leave(self) -> None:
         """End an attempt, keeping nothing more."""
@@ -147,6 +169,10 @@ class Keeper:
         if self.checkpoints and not self._has_path:
             self.checkpoints.take_again(self.surroundings)
             self._has_path = True
+        if not self._committed_in_attempt:
+            with memory.unlimited():
+                self.commits = self.surroundings.begin_committing(self.commits)
+            self._committed_in_attempt = True
         return self._votes
 
     def _ballot(self) -> Ballot:
@@ -154,7 +180,7 @@ class Keeper:
         return Ballot(
             stop=self.surroundings.notice() is not None,
             path_taken=checkpoints is not None and isinstance(checkpoints.error, PathTaken),
-            snapshot_too_soon=now < self._next_snapshot_at,
+            snapshot_too_soon=now < self._next_snapshot_at or self.surroundings.is_copying(),
             save_due=every_s is not None and now - self._saved_at >= every_s,
             writing=checkpoints is not None and checkpoints.writing,
             saving_us=int(1e6 * (self._snapshot_s + (checkpoints.seconds if checkpoints else 0))),
@@ -175,10 +201,11 @@ class Keeper:
         return verdict is not None and not verdict.snapshot_too_soon
 
     def _snapshot(self, wait: bool) -> Capture:
+        self.surroundings.wait_until_safe()  # so that no more than two are ever held
         started = time.monotonic()
         with memory.uncounted():
             capture = self.capture()
-            self.surroundings.hold(capture)
+            self.surroundings.hold(capture, started - self._saved_at)
         now = time.monotonic()
         self._snapshot_commit, self._snapshot_s = self.commits, now - started
         every = self.options.snapshot_every
@@ -204,6 +231,7 @@ class Keeper:
         cause = None
         try:
             self._save_now()
+            self.surroundings.committed(self.commits)
             if self.checkpoints:
                 outcome = f"which is saved in {self.checkpoints.folder.path}"
             elif self.surroundings.snapshots_survive:
@@ -238,12 +266,13 @@ class Keeper:
                     stacklevel=4,
                 )
 
-    def _keep_last_commit(self, succeeded: bool) -> None:
+    def _keep_last_commit(self, succeeded: bool, *, hold: bool, save: bool) -> None:
         checkpoints, surroundings = self.checkpoints, self.surroundings
-        hold = surroundings.snapshots_survive and succeeded and self._snapshot_commit != self.commits
-        save = checkpoints is not None and checkpoints.commit != self.commits
-        if checkpoints and not save and checkpoints.error:
-            raise checkpoints.error
+        hold = hold and self._snapshot_commit != self.commits
+        if save and checkpoints and checkpoints.commit == self.commits:
+            save = False
+            if checkpoints.error:
+                raise checkpoints.error
         if not hold and not save:
             return
         snapshot = surroundings.held() if save else None
@@ -253,7 +282,8 @@ class Keeper:
             return
         states = self.mark.states(succeeded)
         last = None if states is None else self.capture(states)
-        if last is None and (save or self.options.name):
+        hurried = not succeeded and surroundings.is_hurried_by_failure
+        if last is None and (save or self.options.name) and not hurried:
             log.warning(
                 "relit: on rank %d the parts changed after commit %d, the last, so commit %d is kept in its "
                 "place. To keep the last commit, call state.save() before changing them.",
@@ -262,7 +292,7 @@ class Keeper:
                 self._snapshot_commit,
             )
         if hold and last is not None:
-            surroundings.hold(last)
+            surroundings.hold(last, time.monotonic() - self._saved_at)
             self._snapshot_commit = self.commits
         if save and checkpoints:
-            checkpoints.save_last(last, snapshot)
+            checkpoints.save_last(last, None if hurried and last else snapshot)

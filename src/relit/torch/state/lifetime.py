@@ -1,4 +1,6 @@
-"""The TrainStates of this process: starting each, and ending it when its call or the program ends.
+"""The TrainStates of this process: starting each, and ending it when the program ends.
+
+Those that a call on a gang builds are in_calls.py's.
 
 A TrainState is usually a local variable, gone by the time its last commit is to be saved. So its keeper
 is held here until then, or until the next TrainState is built.
@@ -12,6 +14,8 @@ import os
 import sys
 import weakref
 
+from relit.rank import host
+from relit.torch.state import in_calls
 from relit.torch.state.errors import CheckpointError, log
 from relit.torch.state.keeper import Keeper
 from relit.torch.state.options import Options
@@ -26,10 +30,12 @@ class Open:
     exit_hooked_in: int | None = None
 
 
-def start(owner: object, parts: dict[str, Part], options: Options) -> Keeper:
+def start(owner: object, parts: dict[str, Part], options: Options, line: str) -> Keeper:
+    if attempt := host.current_attempt():
+        return in_calls.start(owner, parts, options, line, attempt)
     keeper = Keeper(parts, options, Standalone())
     for other, other_owner in list(Open.keepers.items()):
-        if other_owner() is None or _same_path(keeper, other):
+        if other_owner() is None or keeper.shares_path_with(other):
             close(other, "a newer TrainState has its path")
     keeper.resume()
     # With nothing to save at the end, the parts' memory is free as soon as the user lets go.
@@ -42,21 +48,14 @@ def start(owner: object, parts: dict[str, Part], options: Options) -> Keeper:
 
 def close(keeper: Keeper, reason: str, succeeded: bool = True) -> None:
     if Open.keepers.pop(keeper, None) is not None:
-        keeper.closed = reason
-        try:
-            keeper.finish(succeeded)
-        finally:
-            keeper.mark.release()
+        keeper.close(reason, succeeded)
 
 
 def close_for_user(keeper: Keeper, succeeded: bool) -> None:
+    in_calls.close(keeper, "it is closed", succeeded)
     close(keeper, "it is closed", succeeded)
     if not Open.keepers:
         Sigterm.pass_on()
-
-
-def _same_path(a: Keeper, b: Keeper) -> bool:
-    return bool(a.checkpoints and b.checkpoints and a.checkpoints.folder.url == b.checkpoints.folder.url)
 
 
 def _may_commit_again() -> bool:

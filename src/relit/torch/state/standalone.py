@@ -11,14 +11,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import torch.distributed as dist
-
 from relit.faults.fault import Fault, Kind
-from relit.rank.context import context
 from relit.torch.state import group
 from relit.torch.state.capture import Capture, Copy
 from relit.torch.state.folder import Folder
-from relit.torch.state.index import Piece, Source
+from relit.torch.state.index import Piece
 
 #: What torchrun, Kubernetes and Slurm all allow by default.
 _GRACE_PERIOD_S = 30.0
@@ -28,17 +25,12 @@ class Standalone:
     """Snapshots stay in the process. They serve only to be written as checkpoints."""
 
     snapshots_survive = False
+    is_hurried_by_failure = False
 
     def __init__(self) -> None:
-        if group.available():
-            self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        elif context().world_size == 1:
-            self.rank, self.world_size = 0, 1
-        else:
-            raise RuntimeError(
-                f"WORLD_SIZE is {context().world_size}, but there is no process group for the ranks to agree "
-                "through. Call torch.distributed.init_process_group() before building the TrainState."
-            )
+        self.rank, self.world_size = group.place()
+        if self.world_size > 1:
+            group.require()
         self.job = uuid.uuid4().hex
         self._held: Piece | None = None
 
@@ -47,6 +39,12 @@ class Standalone:
 
     def start_maximum(self, values: list[int]) -> Callable[[], list[int]]:
         return group.start_maximum(values)
+
+    def begin_committing(self, commits: int) -> int:
+        return commits
+
+    def committed(self, commit: int) -> None:
+        """There is nobody to tell."""
 
     def notice(self) -> Fault | None:
         if not Sigterm.received:
@@ -64,18 +62,27 @@ class Standalone:
     def check_durable(self, folder: Folder) -> None:
         """Nothing here says what will outlive this machine."""
 
-    def hold(self, capture: Capture) -> None:
+    def hold(self, capture: Capture, unsaved_s: float) -> None:
         self._held = None  # first, so that there are never two
         self._held = Copy(capture)
 
     def held(self) -> Piece | None:
         return self._held
 
+    def is_copying(self) -> bool:
+        return False
+
     def wait_until_safe(self) -> None:
         """A snapshot in the process is as safe as it will ever be."""
 
-    def newest_snapshot(self) -> Source | None:
+    def newest_snapshot(self) -> None:
         return None
+
+    def wants_last_snapshot(self, succeeded: bool) -> bool:
+        return False
+
+    def may_save_after_failure(self, seconds: float) -> bool:
+        return True
 
 
 class Sigterm:

@@ -9,7 +9,8 @@ from relit.faults.fault import Fault
 from relit.torch.state.capture import Capture
 from relit.torch.state.errors import CheckpointError, PathTaken, StateMismatch
 from relit.torch.state.folder import Folder
-from relit.torch.state.index import Piece, Source
+from relit.torch.state.index import Piece
+from relit.torch.state.snapshots import Snapshot
 
 T = TypeVar("T")
 
@@ -23,12 +24,19 @@ class Surroundings(Protocol):
     job: str
     #: Whether snapshots outlive this process.
     snapshots_survive: bool
+    #: Whether the other ranks hear of a failure only once this one has finished saving.
+    is_hurried_by_failure: bool
 
     def gather(self, value: Any) -> list[Any]:
         """With all ranks: each one's value, which must be of JSON's types."""
 
     def start_maximum(self, values: list[int]) -> Callable[[], list[int]]:
         """With all ranks: begin to find each value's maximum. The function returned waits for them."""
+
+    def begin_committing(self, commits: int) -> int:
+        """With all ranks, at the attempt's first commit: how many commits there have been."""
+
+    def committed(self, commit: int) -> None: ...
 
     def notice(self) -> Fault | None:
         """The request to stop that has reached this rank, if one has."""
@@ -41,17 +49,26 @@ class Surroundings(Protocol):
     def check_durable(self, folder: Folder) -> None:
         """Refuse a path that would be lost with this worker."""
 
-    def hold(self, capture: Capture) -> None:
-        """Keep a snapshot."""
+    def hold(self, capture: Capture, unsaved_s: float) -> None:
+        """Keep a snapshot, of a state that has gone so long without a checkpoint."""
 
     def held(self) -> Piece | None:
         """This rank's last snapshot, which stays readable for as long as it is referred to."""
 
+    def is_copying(self) -> bool:
+        """Whether `wait_until_safe` would wait."""
+
     def wait_until_safe(self) -> None:
         """Return once all ranks' last snapshot would survive the loss of a host."""
 
-    def newest_snapshot(self) -> Source | None:
-        """The snapshot to resume from. It is the same on all ranks, and does not wait for them."""
+    def newest_snapshot(self) -> Snapshot | None:
+        """With all ranks: the snapshot to resume from."""
+
+    def wants_last_snapshot(self, succeeded: bool) -> bool:
+        """Whether anything could resume a state that is ending now."""
+
+    def may_save_after_failure(self, seconds: float) -> bool:
+        """Whether a save that takes so long is worth trying."""
 
 
 _ERRORS = {error.__name__: error for error in (CheckpointError, PathTaken, StateMismatch)}

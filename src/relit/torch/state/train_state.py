@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import datetime
 import os
+import sys
 from typing import Any
 
 from relit.rank.context import context
-from relit.torch.state import lifetime
+from relit.torch.state import in_calls, lifetime
 from relit.torch.state.generators import GlobalGenerators
 from relit.torch.state.index import GENERATORS
 from relit.torch.state.keeper import Keeper
@@ -61,7 +62,10 @@ class TrainState:
         held[GENERATORS] = Stateful(GlobalGenerators())
         vars(self).update(_parts=held, _keeper=None)
         if not context().probe:
-            vars(self)["_keeper"] = lifetime.start(self, held, options)
+            # Not the file's name, which differs from host to host.
+            caller = sys._getframe(1)
+            line = f"{caller.f_globals.get('__name__')}:{caller.f_lineno}"
+            vars(self)["_keeper"] = lifetime.start(self, held, options, line)
 
     def commit(self) -> None:
         """Say that the parts are consistent here, so that a fault may resume from this point.
@@ -72,11 +76,13 @@ class TrainState:
         here = context()
         here.heartbeat()
         if self._keeper and not here.probe:
+            in_calls.enter(self._keeper)
             self._keeper.commit()
 
     def save(self) -> None:
         """On all ranks: commit, and wait until that is in a snapshot and, with a path, a checkpoint."""
         if self._keeper and not context().probe:
+            in_calls.enter(self._keeper)
             self._keeper.save()
 
     def close(self) -> None:

@@ -1,0 +1,163 @@
+"""The TrainStates of a rank: whose each is, and what becomes of it from one call to the next.
+
+    built                    owner          resumed by
+    with a name              the gang       any later state of that name
+    while a class is built   the instance   the instance that `Recovery` builds in its place
+    otherwise                the call       a later attempt of that call
+
+Within an owner, a state with no name is known by the line that builds it and by its order on that line.
+In a sweep even a named state is the call's, since trials share a gang only by chance.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+
+from relit.rank import host
+from relit.rank.context import context
+from relit.torch.state import group
+from relit.torch.state.errors import CheckpointError, log
+from relit.torch.state.keeper import Keeper
+from relit.torch.state.on_gang import Ledger, OnGang, instance_owner
+from relit.torch.state.options import Options
+from relit.torch.state.parts import Part
+from relit.torch.state.snapshots import Snapshots
+from relit.wire.snapshots import call_owner
+
+
+@dataclasses.dataclass
+class _Known:
+    owner: weakref.ref[object]
+    #: Those of the latest attempt that used it.
+    surroundings: OnGang
+    #: Its line and order, if it belongs to whichever call commits it.
+    place: tuple[str, int] | None
+
+
+class _Rank:
+    states: dict[Keeper, _Known] = {}  # noqa: RUF012
+    ledgers: dict[str, Ledger] = {}  # noqa: RUF012
+    #: The last call that the whole gang ran, and how often the rank had been reset when it began.
+    last: tuple[str, str, int] | None = None
+    #: By callable, a call that failed, and whose changes have not been looked at yet.
+    failed: dict[str, str] = {}  # noqa: RUF012
+
+
+def start(
+    owner: object, parts: dict[str, Part], options: Options, line: str, attempt: host.Attempt
+) -> Keeper:
+    ledger, place = _ledger(attempt), None
+    if options.name:
+        key = (call_owner(context().call_id or "") if attempt.is_trial else "gang", options.name)
+    else:
+        line = f"{line} {options.path or ''}"
+        order = ledger.built[line]
+        ledger.built[line] += 1
+        place = None if attempt.builds else (line, order)
+        key = (call_owner(context().call_id or "") if place else instance_owner(attempt), f"{line} {order}")
+    surroundings = OnGang(ledger, Snapshots(key), has_path=options.path is not None)
+    keeper = Keeper(parts, options, surroundings)
+    for other, known in list(_Rank.states.items()):
+        in_other_call = known.surroundings.ledger is not ledger and not known.surroundings.ended
+        replaced = known.surroundings.snapshots.key == key or keeper.shares_path_with(other)
+        if replaced and in_other_call:
+            raise ValueError("Another call is using a TrainState of this name or path. Give each its own.")
+        if (replaced or known.owner() is None) and not in_other_call:
+            close(other, "a newer TrainState has taken its place")
+    host.saves_on_notice()
+    keeper.resume()
+    _Rank.states[keeper] = _Known(weakref.ref(owner, lambda _: _dropped(keeper)), surroundings, place)
+    # For a class, even 0 tells the client that the instance has a state of its own.
+    if keeper.resumed or attempt.builds:
+        surroundings.committed(keeper.commits)
+    return keeper
+
+
+def enter(keeper: Keeper) -> None:
+    """Before a commit: bring a state that an earlier call left into this one."""
+    known, attempt = _Rank.states.get(keeper), host.current_attempt()
+    if known is None or attempt is None or known.surroundings.ledger.attempt is attempt:
+        return
+    if not known.surroundings.ended:
+        raise RuntimeError(
+            "This TrainState is in use by a call that is still running. Set a flag, and let that call save."
+        )
+    ledger, snapshots = _ledger(attempt), known.surroundings.snapshots
+    if known.place:
+        (line, order), owner = known.place, call_owner(context().call_id or "")
+        if snapshots.key[0] != owner:
+            order = ledger.built[line]
+            known.place, snapshots = (line, order), Snapshots((owner, f"{line} {order}"))
+        ledger.built[line] = max(ledger.built[line], order + 1)
+    known.surroundings = OnGang(ledger, snapshots, has_path=keeper.checkpoints is not None)
+    keeper.enter(known.surroundings)
+
+
+def close(keeper: Keeper, reason: str, succeeded: bool = True) -> None:
+    if _Rank.states.pop(keeper, None):
+        keeper.close(reason, succeeded)
+
+
+def _dropped(keeper: Keeper) -> None:
+    """The parts' memory is free as soon as the user lets go, unless the last commit is still to be kept."""
+    known = _Rank.states.get(keeper)
+    if known and (known.surroundings.ended or not (keeper.options.path or keeper.options.name)):
+        _Rank.states.pop(keeper, None)
+
+
+def _ledger(attempt: host.Attempt) -> Ledger:
+    assert host.link
+    if attempt.id not in _Rank.ledgers:
+        _Rank.ledgers[attempt.id] = Ledger(attempt)
+        attempt.at_end.append(functools.partial(_end, attempt.id))
+    if _before_call not in host.link.before_call:
+        host.link.before_call.append(_before_call)
+        _Rank.last = (attempt.name, context().call_id or "", host.link.resets)
+    return _Rank.ledgers[attempt.id]
+
+
+def _end(attempt_id: str, error: BaseException | None) -> None:
+    ledger = _Rank.ledgers.pop(attempt_id)
+    ledger.report()
+    ours = {
+        keeper: known for keeper, known in list(_Rank.states.items()) if known.surroundings.ledger is ledger
+    }
+    for known in ours.values():
+        known.surroundings.ended = True
+    try:
+        for keeper in ours:
+            try:
+                keeper.finish(error is None)
+            except CheckpointError as problem:
+                if error is None:
+                    raise
+                log.error("relit: the last commit was not saved. %s", problem)
+    finally:
+        for keeper, known in ours.items():
+            keeper.leave()
+            if known.owner() is None:
+                close(keeper, "its call has ended")
+        if not _Rank.ledgers and (error is not None or not group.available()):
+            group.let_go()
+
+
+def _before_call(attempt: host.Attempt) -> None:
+    """A fault leaves the ranks at different points of a step, so surviving states go back to a commit."""
+    assert host.link
+    call, resets = context().call_id or "", host.link.resets
+    if _Rank.last and _Rank.last[2] != resets:
+        _Rank.failed[_Rank.last[0]] = _Rank.last[1]
+    _Rank.last = (attempt.name, call, resets)
+    failed = _Rank.failed.get(attempt.name)
+    if failed is None:
+        return
+    for keeper, known in [] if attempt.builds or context().probe else list(_Rank.states.items()):
+        earlier = known.surroundings
+        freed = known.place is not None and earlier.job != call
+        if earlier.ended and earlier.ledger.attempt.name == attempt.name and not freed:
+            snapshot = earlier.snapshots.choose(f"{attempt.id} 0")
+            if snapshot and failed in (call, snapshot.label.call):
+                keeper.load(snapshot)
+    del _Rank.failed[attempt.name]
