@@ -50,7 +50,7 @@ def strike(faults, step):
         die()
 
 
-class Run:
+class Trainer:
     """Wide enough that its weights are kept in files of their own."""
 
     def __init__(self, dropout=0.3, sharded=False, width=256, **options):
@@ -109,7 +109,7 @@ class Run:
 
 
 def train(steps, faults=None, until=None, pause_s=0.0, **options):
-    return Run(**options).fit(steps, faults, until, pause_s)
+    return Trainer(**options).fit(steps, faults, until, pause_s)
 
 
 def train_among_kills(steps, kills):
@@ -123,7 +123,7 @@ def train_among_kills(steps, kills):
     if victim == here.rank and phase == 0:
         fuse.start()
     # One phase in three is a recovery. With a snapshot at each commit, much of the rest is in commits.
-    run = Run(snapshot_every=1 if phase == 1 else None)
+    run = Trainer(snapshot_every=1 if phase == 1 else None)
     run.fit(run.state.step + 1)
     if victim == here.rank and phase:
         fuse.start()
