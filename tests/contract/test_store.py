@@ -4,7 +4,6 @@ import hashlib
 import os
 import random
 import re
-import secrets
 import tempfile
 from pathlib import Path
 
