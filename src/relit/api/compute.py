@@ -341,6 +341,10 @@ class Compute:
         given = {name: value for name in _CLUSTER_KEYWORDS if (value := getattr(self, name)) is not None}
         if config.namespace:
             given.setdefault("namespace", config.namespace)
+        if volumes := config.volumes:
+            given.setdefault(
+                "volumes", volumes.replace(",", " ").split() if isinstance(volumes, str) else volumes
+            )
         return dict(json.loads(json.dumps(given, default=_as_json)))
 
 

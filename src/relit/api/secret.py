@@ -15,7 +15,7 @@ from relit.backends.records import Records
 from relit.faults.kubetorch import SecretNotFound
 from relit.rank.host import on_worker
 from relit.spec.quantities import format_bytes
-from relit.spec.spelling import unknown
+from relit.spec.spelling import near_miss, unknown
 
 MAX_SECRET_BYTES = 1 << 20
 
@@ -110,9 +110,11 @@ class Secret:
             return cls(name, **record["source"])
         if (provider := name.removeprefix(f"{config.username}-")) in _PROVIDERS:
             return cls(provider=provider)
+        meant = near_miss(name, _PROVIDERS)
         raise SecretNotFound(
             f"No secret named {name!r} has been sent from this machine. Say where it comes from, as in "
             f"secret({name!r}, path=...) or secret({name!r}, env_vars=...)."
+            + (f" Did you mean {meant!r}?" if meant else "")
         )
 
     @classmethod
