@@ -95,3 +95,36 @@ def test_a_secret_does_not_replace_a_file_that_the_worker_has(send):
         send(secrets=[relit.Secret(path="key.json")])
     run = send(secrets=[relit.Secret(path="key.json", override=True)])
     assert run(lambda: Path("key.json").read_text()) == ["hush"] * 2
+
+
+def test_a_put_made_while_the_connection_is_down_is_there_when_the_call_returns(send, tmp_path, monkeypatch):
+    def save():
+        (tmp_path / "started").touch()
+        while not (tmp_path / "gate").exists():
+            threading.Event().wait(0.01)
+        (tmp_path / "weights").write_bytes(bytes(20 << 20))
+        relit.put("meanwhile/weights", tmp_path / "weights")
+        (tmp_path / "saved").touch()
+
+    run = send()
+    gang = run._binding.gang
+    connect, line = gang.allocation.connect, gang.line
+
+    def connect_once_saved(host):
+        (tmp_path / "gate").touch()
+        support.wait_until((tmp_path / "saved").exists, "the rank to save")
+        while_down.append(relit.ls("meanwhile"))
+        return connect(host)
+
+    def cut():
+        support.wait_until((tmp_path / "started").exists, "the call to start")
+        line._loop.call_soon_threadsafe(line._peer.close)
+
+    lead, while_down = line.lead, []
+    monkeypatch.setattr(
+        gang.allocation, "connect", lambda host: (connect_once_saved if host == lead else connect)(host)
+    )
+    threading.Thread(target=cut).start()
+    run(save, workers=[0])
+    assert while_down[0] == []
+    assert [each["name"] for each in relit.ls("meanwhile")] == ["weights"]

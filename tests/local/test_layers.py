@@ -76,14 +76,18 @@ def test_a_containers_shell_steps_and_copies_leave_this_machine_alone(tmp_path, 
     monkeypatch.chdir(project)
     (project / "data").mkdir()
     (project / "data/own.txt").write_text("own")
+    (project / "data/beside.txt").write_text("beside")
+    (project / "data/linked").symlink_to(tmp_path)
     (other := tmp_path / "other.txt").write_text("other")
-    image = relit.Image(image_id="python:3.11").run_bash("touch stepped").copy("data")
+    image = relit.Image(image_id="python:3.11").run_bash("touch stepped").copy(".", contents=True)
     image.copy(other, "data/own.txt").copy(other, tmp_path / "absolute.txt").copy(other, "../../above.txt")
+    image.copy(other, "data/linked/new.txt")
     compute, before = relit.Compute(image=image), sorted(tmp_path.rglob("*"))
     with relit.fn(work.run).to(compute) as run:
         files = Path(run(os.getenv, "RELIT_FILES"))
-        copies = ("data/own.txt", f"./{tmp_path}/absolute.txt", "above.txt")
-        assert [(files / name).read_text() for name in copies] == ["other"] * 3
+        copies = ("data/own.txt", f"./{tmp_path}/absolute.txt", "above.txt", "data/linked/new.txt")
+        assert [(files / name).read_text() for name in copies] == ["other"] * 4
+        assert (files / "data/beside.txt").read_text() == "beside"
         assert (sorted(tmp_path.rglob("*")), (project / "data/own.txt").read_text()) == (before, "own")
         notices = capsys.readouterr().err
         assert "set RELIT_RUN_SHELL_STEPS=1" in notices and "$RELIT_FILES/above.txt" in notices

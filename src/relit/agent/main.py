@@ -79,7 +79,8 @@ class Agent:
         self._services.register("setup", setup)
         self._services.register("outputs", setup.outputs)
         self._services.register("shell", Shell(children, setup))
-        self._services.register("store", StoreRelay(config.folder, lambda: self._leader, self._first_client))
+        self._store = StoreRelay(config.folder, lambda: self._leader, self._first_client)
+        self._services.register("store", self._store)
         #: How many of the clients' shell commands are running. Like a call, one is never inactivity.
         self._commands = 0
         self._snapshots = Snapshots(
@@ -200,6 +201,7 @@ class Agent:
 
         peer.on_message = hear
         lead.clients.add(client, peer)
+        in_background(self._store.deliver())
 
     async def _run_command(self, lead: Lead, message: Message, body: memoryview) -> Answer:
         self._commands += 1

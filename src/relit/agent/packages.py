@@ -42,6 +42,8 @@ class Packages:
         self.disposable = False
         self._folder = Path(folder)
         self._own = Layer(self._folder / "environment")
+        self._made: Layer | None = None
+        self._making = asyncio.Lock()
         #: On every rank's path from the start, so that a running rank finds what is put there later.
         self.folder = self._own.packages
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -61,8 +63,10 @@ class Packages:
 
     async def stand_on(self, below: Layer | None) -> None:
         self._own = Layer(self._own.folder, below)
-        if not self.in_place:
-            await asyncio.to_thread(self._own.make)
+        async with self._making:
+            if self._made != (own := self._own) and not self.in_place:
+                await asyncio.to_thread(own.make)
+                self._made = own
 
     def activated(self, environment: Mapping[str, str]) -> dict[str, str]:
         """The environment with the gang's Python as the default one."""

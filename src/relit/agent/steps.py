@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 import secrets
 import shlex
@@ -154,28 +153,42 @@ class Steps:
     def _copy(self, step: Step, files: Path) -> None:
         base = self.packages.folder if step["importable"] else files
         home = Path(os.path.normpath(base / step["dest"]))
-        confined = base != files or files == self._files
-        for folder in (home, *home.parents) if confined else ():
-            # An earlier step's link leads to the user's own files.
-            if folder.is_symlink() and folder.is_relative_to(base):
-                folder.unlink()
         if "link" in step:
-            if home.is_dir():
-                shutil.rmtree(home)
-            home.parent.mkdir(parents=True, exist_ok=True)
-            home.unlink(missing_ok=True)
-            home.symlink_to(step["link"])
+            _link(base, home, Path(step["link"]))
             return
         manifest = self._content.manifest(step["manifest"])
-        for path in {each for name in manifest.files for each in (home / name).parents} if confined else ():
-            if path.is_relative_to(base) and path.is_symlink():
-                with contextlib.suppress(FileNotFoundError):
-                    path.unlink()
         before = self._copied.get((step["source"], home), {})
         gone = {name: digest for name, digest in before.items() if name not in manifest.files}
+        if base == self._files:
+            for folder in {home, *((home / name).parent for name in (*manifest.files, *gone))}:
+                _make_own(base, folder)
         home.mkdir(parents=True, exist_ok=True)
         self._content.write_copy(home, manifest, gone)
         self._copied[step["source"], home] = manifest.files
+
+
+def _link(base: Path, place: Path, source: Path) -> None:
+    if place == base:
+        for entry in source.iterdir():
+            _link(base, base / entry.name, entry)
+        return
+    _make_own(base, place.parent)
+    if place.is_dir() and not place.is_symlink():
+        shutil.rmtree(place)
+    place.unlink(missing_ok=True)
+    place.symlink_to(source)
+
+
+def _make_own(base: Path, folder: Path) -> None:
+    """A link on the way there leads to the user's own files. A folder of links takes its place."""
+    for part in folder.relative_to(base).parts:
+        base /= part
+        entries = list(base.resolve().iterdir()) if base.is_symlink() and base.is_dir() else []
+        if base.is_symlink():
+            base.unlink()
+        base.mkdir(exist_ok=True)
+        for entry in entries:
+            (base / entry.name).symlink_to(entry)
 
 
 def shell_command(line: str) -> list[str]:

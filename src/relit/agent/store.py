@@ -47,6 +47,7 @@ class StoreRelay:
                     path = self._folder / f"kept-{secrets.token_hex(8)}"
                     await asyncio.to_thread(path.write_bytes, body)
                     self._kept.append((fields, path))
+                    await self.deliver()
                     return {"fields": {}}, ()
             if time.monotonic() > deadline:
                 raise DataStoreError(
@@ -62,13 +63,15 @@ class StoreRelay:
         return {"failures": failures}, ()
 
     async def deliver(self) -> None:
-        """Raises ConnectionError if the client leaves meanwhile."""
         async with self._delivering:
             while self._kept and (client := self._client()):
                 fields, path = self._kept[0]
                 data = await asyncio.to_thread(path.read_bytes)
                 try:
                     await client.request({"type": "store", "fields": fields}, [data])
+                except ConnectionError:
+                    await asyncio.sleep(0.1)
+                    continue
                 except RequestFailed as failure:
                     self._failures.append(str(failure))
                     if fields["do"] == "write":

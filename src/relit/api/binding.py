@@ -366,7 +366,7 @@ class Binding:
             gangs.users_of(self.gang).discard(self)
         self.gang = gang
         gangs.users_of(gang).add(self)
-        if gang.lasting and gang.line and not gang.allocation.shares_files:
+        if gang.line:
             outputs.take_kept_changes(gang.line)
 
 

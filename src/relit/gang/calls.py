@@ -18,6 +18,7 @@ from relit.faults.kubetorch import ServiceHealthError, StartupError
 from relit.gang.errors import error_of
 from relit.gang.gang import Gang, GangEnded
 from relit.gang.line import Line, Waiting
+from relit.gang.outputs import take_kept_changes
 from relit.wire import frames, payload
 from relit.wire.frames import Chunks, Message
 
@@ -184,6 +185,7 @@ def _exchange(
         with _counting:
             logs.calls[call.stream_logs] -= 1
     logs.flush()
+    take_kept_changes(line)
     return answer
 
 

@@ -284,8 +284,12 @@ class Gang:
     def _save_from(self, line: Line, hosts: list[Host]) -> None:
         hosts = [host for host in hosts if host.id not in self.lost]
         if hosts and line.is_up and not self.allocation.shares_files:
-            outputs.take_kept_changes(line)
-            outputs.rescue(line, self.name, hosts)
+            try:
+                outputs.take_kept_changes(line)
+                outputs.rescue(line, self.name, hosts)
+            except Exception as error:
+                # Whatever went wrong, the workers must still be released.
+                notice(f"The files on the disks of {self.name}'s workers could not be saved: {error}")
 
     def _line_to(self, lead: Host) -> Line:
         def rescue_if_idle() -> None:

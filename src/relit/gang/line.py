@@ -56,6 +56,8 @@ class Line:
         self.plan: Plan | None = None
         self.waiting: dict[str, Waiting] = {}
         self.ended = False
+        #: Whether the lead may have kept changes to the file store, for want of a client.
+        self.was_away = not allocation.shares_files
         #: Whether the gang ended itself because nobody used it.
         self.expired = False
         #: Called on the I/O thread when a host is gone or leaving.
@@ -202,6 +204,7 @@ class Line:
         self._end()
 
     def _dropped(self) -> None:
+        self.was_away = not self._allocation.shares_files
         if self._closing:
             self._end()
         elif not self._reconnecting:

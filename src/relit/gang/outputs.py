@@ -27,6 +27,9 @@ _ANSWER_S = 30.0
 
 def take_kept_changes(line: Line) -> None:
     """Bring the file store up to date with what ranks did to it while no client was there."""
+    if not (line.was_away and line.is_up):
+        return
+    line.was_away = False
     with contextlib.suppress(OSError):
         reply = line.request({"type": "service", "service": "store", "op": "deliver"}, (), 3600.0)[0]
         for failure in reply["failures"]:
@@ -38,11 +41,7 @@ def take_kept_changes(line: Line) -> None:
 def rescue(line: Line, gang: str, hosts: Sequence[Host]) -> None:
     """Fetch the smallest files first, up to the limit, and name the rest."""
     ask = {"type": "service", "service": "outputs"}
-    try:
-        answers = line.request_each([{**ask, "op": "list", "host": host.id} for host in hosts], _ANSWER_S)
-    except OSError as error:
-        notice(f"The workers of {gang} could not be asked for the files on their disks: {error}")
-        return
+    answers = line.request_each([{**ask, "op": "list", "host": host.id} for host in hosts], _ANSWER_S)
     files = [
         (size, f"{host.workers[0]}/{name}", host.id, path)
         for host, answer in zip(hosts, answers, strict=True)

@@ -74,7 +74,7 @@ class Packer:
         )
         return False
 
-    def _copy(self, given: Step) -> Step | None:
+    def _copy(self, given: Step) -> Step:
         source, dest = given["source"], given["dest"]
         step = {"kind": "copy", "source": source, "dest": dest, "importable": False}
         is_folder, shared = os.path.isdir(source), self.allocation.shares_files
@@ -82,7 +82,7 @@ class Packer:
         if confined:
             step["dest"] = os.path.normpath("/" + dest).lstrip("/") or "."
             if shared and os.path.realpath(dest) == os.path.realpath(source):
-                return None if step["dest"] == "." else {**step, "link": source}
+                return {**step, "link": source}
             notice_once(
                 f"Image.copy changes none of this machine's own files, so ranks find {source} at "
                 f"$RELIT_FILES/{step['dest']}, and not at {dest}."
