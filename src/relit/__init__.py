@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from relit.api.volume import Volume as Volume
     from relit.backends.kubernetes import Kubernetes as Kubernetes
     from relit.backends.local import Local as Local
+    from relit.backends.ray import Ray as Ray
     from relit.backends.slurm import Slurm as Slurm
     from relit.faults.diagnose import diagnose as diagnose
     from relit.faults.errors import Hung as Hung
@@ -67,6 +68,7 @@ _NAMES = {
     "api.volume": "Volume",
     "backends.kubernetes": "Kubernetes",
     "backends.local": "Local",
+    "backends.ray": "Ray",
     "backends.slurm": "Slurm",
     "faults.diagnose": "diagnose",
     "faults.errors": "Hung LaunchError OutOfMemory Preempted RemoteError StateLost WorkerLost",

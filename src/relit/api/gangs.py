@@ -120,6 +120,9 @@ def _keep(gang: Gang) -> Gang:
         for ended in [each for each in _users if each.ended]:
             release(ended)
         _users[gang] = weakref.WeakSet()
+        # The last to be registered runs first, and so before any library that the back end has just loaded.
+        atexit.unregister(_at_exit)
+        atexit.register(_at_exit)
     return gang
 
 
@@ -134,7 +137,6 @@ def _let_go(gang: Gang, how: Callable[[], None]) -> None:
             _users.pop(gang, None)
 
 
-@atexit.register
 def _at_exit() -> None:
     for gang in list(_users):
         _let_go(gang, gang.leave if gang.lasting and not gang.ended else gang.release)

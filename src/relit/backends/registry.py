@@ -15,6 +15,7 @@ from relit.spec.spelling import unknown
 BACKENDS = {
     "local": "relit.backends.local:Local",
     "kubernetes": "relit.backends.kubernetes:Kubernetes",
+    "ray": "relit.backends.ray:Ray",
     "slurm": "relit.backends.slurm:Slurm",
 }
 

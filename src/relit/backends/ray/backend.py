@@ -1,0 +1,98 @@
+"""The `ray` back end's options. Ray itself is imported when it is first needed."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from relit.faults.errors import LaunchError
+from relit.spec.notices import notice_once
+from relit.spec.quantities import parse_seconds
+from relit.spec.spec import Spec
+from relit.spec.spelling import unknown
+
+if TYPE_CHECKING:
+    from relit.backends.ray.allocation import RayAllocation
+
+_STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ray:
+    """The `ray` back end: workers on a Ray cluster that is already running."""
+
+    name: ClassVar[str] = "ray"
+    #: Used only if this program has not connected to Ray itself. "auto" obeys RAY_ADDRESS.
+    address: str = "auto"
+    #: How the workers that are asked for together are laid over the nodes.
+    strategy: str = "PACK"
+    #: Ray's custom resources, for each worker.
+    resources: Mapping[str, float] = field(default_factory=dict)
+    runtime_env: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether every node sees the client's files at the same paths, so that they need not be sent.
+    shares_files: bool = False
+    #: Whether to wait for a request that is larger than the cluster. Default: if it has an autoscaler.
+    wait_for_nodes: bool | None = None
+    #: How long a worker may be silent before it counts as lost.
+    silence: float | str = "6s"
+
+    def __post_init__(self) -> None:
+        kinds: dict[str, tuple[Any, str]] = {
+            "address": (str, "text such as '10.0.0.1:6379'"),
+            "resources": (Mapping, "a dict such as {'fast-disk': 1}"),
+            "runtime_env": (Mapping, "a dict"),
+            "shares_files": (bool, "true or false"),
+            "wait_for_nodes": (bool | None, "true or false"),
+        }
+        for option, (kind, example) in kinds.items():
+            if not isinstance(value := getattr(self, option), kind):
+                raise TypeError(f"Ray's option {option} must be {example}, not {value!r}.")
+        if self.address in ("", "local"):
+            raise ValueError("relit does not start a Ray cluster. Give the address of one, or 'auto'.")
+        if self.strategy not in _STRATEGIES:
+            raise ValueError(unknown("strategy", str(self.strategy), _STRATEGIES))
+        for name, amount in self.resources.items():
+            if name in ("CPU", "GPU", "memory"):
+                raise ValueError(f"Ask for {name} with Compute(cpus=, gpus=, memory=), not in resources.")
+            if type(amount) not in (int, float) or not 0 < amount < float("inf"):
+                raise ValueError(f"resources[{name!r}] must be a number above 0, not {amount!r}.")
+        object.__setattr__(self, "silence", parse_seconds("silence", self.silence))
+
+    def __hash__(self) -> int:
+        return hash(self.address)
+
+    def open(self, gang: str, spec: Spec) -> RayAllocation:
+        if spec.resources.memory_limit_bytes and spec.resources.gpus:
+            raise LaunchError(
+                "memory_limit cannot be enforced for GPU workers on Ray, which limits no worker's memory. "
+                "Leave it out, and reserve memory with memory=."
+            )
+        if spec.image_id:
+            notice_once(f"image_id={spec.image_id!r} is not used here: workers run the Ray nodes' Python.")
+        if unused := sorted(spec.cluster.keys() - {"node_selector"}):
+            notice_once(f"The ray back end does not use {', '.join(unused)}.")
+        allocation: RayAllocation = self._connected().RayAllocation.new(self, gang, spec)
+        return allocation
+
+    def find(self, gang: str, cluster: Mapping[str, Any]) -> RayAllocation | None:
+        allocation: RayAllocation | None = self._connected().RayAllocation.find(self, gang)
+        return allocation
+
+    def lasting_gangs(self, cluster: Mapping[str, Any]) -> list[str]:
+        return sorted({name.gang for name in self._connected().lasting_seats()})
+
+    def _connected(self) -> ModuleType:
+        try:
+            allocation = importlib.import_module("relit.backends.ray.allocation")
+        except ModuleNotFoundError as error:
+            # A folder of the user's that is called ray imports as an empty package.
+            if (error.name or "").partition(".")[0] != "ray":
+                raise
+            raise LaunchError(
+                "The ray back end needs Ray, in the cluster's own version: pip install 'relit[ray]'."
+            ) from None
+        allocation.cluster.connect(self.address)
+        return allocation
