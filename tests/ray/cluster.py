@@ -19,6 +19,11 @@ _SETTINGS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",
+    # Five nodes share what may be a small machine.
+    "RAY_raylet_start_wait_time_s": "180",
+    "RAY_agent_register_timeout_ms": "180000",
+    "RAY_worker_register_timeout_seconds": "180",
+    "RAY_enable_metrics_collection": "0",
 }
 
 
@@ -28,10 +33,20 @@ def require():
     assert [name for name, stats in psutil.net_if_stats().items() if stats.isup] == ["lo"]
 
 
-@functools.cache
 def running():
     require()
-    return Cluster()
+    cluster = _started_once()
+    if isinstance(cluster, Exception):
+        raise cluster
+    return cluster
+
+
+@functools.cache
+def _started_once():
+    try:
+        return Cluster()
+    except Exception as error:
+        return error
 
 
 class Cluster:
