@@ -23,7 +23,7 @@ from relit.agent.snapshot_store import Gone, Store
 from relit.wire import frames, snapshots
 from relit.wire.frames import Message
 from relit.wire.peer import Answer, RequestFailed
-from relit.wire.plan import Plan
+from relit.wire.plan import Host, Plan
 from relit.wire.snapshots import Ask, Key, Label
 
 _FAILURES = (OSError, RequestFailed, Gone)
@@ -191,8 +191,7 @@ class Snapshots(Store):
             self._rounds.pop(each).over.set()
 
     def _after(self, host_id: str) -> str:
-        ids = [host.id for host in self._services.hosts]
-        return ids[(ids.index(host_id) + 1) % len(ids)] if host_id in ids else ids[0]
+        return next_host(self._services.hosts, host_id)
 
     def _asker(self, host_id: str) -> Ask:
         if host_id == self._services.host_id:
@@ -202,6 +201,18 @@ class Snapshots(Store):
     async def _ask_all(self, op: str, **fields: Any) -> dict[str, Message]:
         ids = [host.id for host in self._services.hosts]
         return dict(zip(ids, await _all(self._asker(host)(op, **fields) for host in ids), strict=True))
+
+
+def next_host(hosts: list[Host], host_id: str) -> str:
+    """Where a host's snapshot is copied: to another machine if there is one, since machines fail whole."""
+    machines = collections.defaultdict(list)
+    for host in hosts:
+        machines[host.name].append(host.id)
+    groups = list(machines.values()) if len(machines) > 1 else [[host.id] for host in hosts]
+    for own, following in zip(groups, [*groups[1:], groups[0]], strict=True):
+        if host_id in own:
+            return following[own.index(host_id) % len(following)]
+    return hosts[0].id
 
 
 async def _all(requests: Iterable[Awaitable[tuple[Message, memoryview]]]) -> list[Message]:
