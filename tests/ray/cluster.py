@@ -20,7 +20,6 @@ _SETTINGS = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",
     # Five nodes share what may be a small machine.
-    "RAY_raylet_start_wait_time_s": "180",
     "RAY_agent_register_timeout_ms": "180000",
     "RAY_worker_register_timeout_seconds": "180",
     "RAY_enable_metrics_collection": "0",

@@ -84,10 +84,10 @@ class Options:
         )
 
     def within(self, here: Context) -> Options:
-        """In a trial of `sweep`, a name and a path that no other trial has."""
+        """In a trial of `sweep`, a path that no other trial has."""
         if here.trial is None:
             return self
         path = self.path
         if path and not (here.trial_path and Path(path).resolve().is_relative_to(here.trial_path)):
             path = f"{path.rstrip('/')}/{here.trial}"
-        return dataclasses.replace(self, name=self.name and f"{here.trial}/{self.name}", path=path)
+        return dataclasses.replace(self, path=path)
