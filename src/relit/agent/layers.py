@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import fcntl
+import functools
 import glob
 import hashlib
 import importlib.metadata
@@ -94,7 +95,9 @@ async def cached(below: Layer | None, recipe: object, fill: Callable[[Layer], Aw
     return layer
 
 
+@functools.cache
 def can_install_in_place() -> bool:
+    """Decided once: a step that installs pip must not strand what earlier ones put in a layer."""
     return importlib.util.find_spec("pip") is not None and os.access(sysconfig.get_path("purelib"), os.W_OK)
 
 
@@ -110,8 +113,7 @@ async def _locked(path: Path) -> AsyncIterator[None]:
 
 
 def _own_folders() -> list[str]:
-    folders = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
-    return [folder for folder in folders if os.path.isdir(folder)]
+    return [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
 
 
 def _spare_pip() -> list[str]:
