@@ -16,6 +16,7 @@ from tests.support import ROOT, program_environment
             ["16384}: host_oom", "'accumulate': 2}: host_oom", "'accumulate': 8}: finished"],
         ),
         ("larger_compute", ["128Mi: host_oom", "512Mi: steps 20 to 21"]),
+        ("survive_preemption", ["attempts: preempted crash finished", "undisturbed run: True"]),
     ],
 )
 def test_an_example_meets_its_fault_and_finishes(name, lines):

@@ -1,7 +1,9 @@
 """Commits that outlive ranks, hosts and whole gangs."""
 
+import dataclasses
 import re
 
+import numpy
 import pytest
 
 import relit
@@ -181,3 +183,36 @@ def test_larger_compute_takes_the_commits_along(site):
     with relit.fn(training.count).to(small, recovery=relit.Recovery(larger=[large])) as count:
         assert count(5, size=200 << 20) == [(3, 5)]
         assert [attempt.compute for attempt in count.attempts] == [small, large]
+
+
+@slow
+@pytest.mark.parametrize("sharded", [False, True], ids=["a class", "a sharded function"])
+def test_a_gang_shrinks_and_grows_again_at_a_commit(site, background, output, monkeypatch, sharded):
+    compute = site.compute().distribute("pytorch", workers=2, min_workers=1)
+    options, recovery = {"dropout": 0.0, "sharded": sharded}, relit.Recovery()
+    if sharded:
+        remote = fit = relit.fn(training.train).to(compute, recovery=recovery)
+    else:
+        remote = relit.cls(training.Trainer).to(compute, init_args=options, recovery=recovery)
+        fit, options = remote.fit, {}
+    with remote:
+        # The scheduler is made to seem short of room: the replacement is there, and is not reported.
+        allocation = remote._binding.gang.allocation
+        poll, survivor = allocation.poll, remote._binding.gang.plan.hosts[1]
+        call = background(fit, 5, until=2, pause_s=0.1, **options)
+        output.wait_for("under way in attempt 0")
+        with monkeypatch.context() as patch:
+            patch.setattr(allocation, "poll", lambda: dataclasses.replace(poll(), hosts=[survivor]))
+            site.lose(remote, 0)
+            output.wait_for("under way in attempt 1")
+        results = call.result(170)
+        assert faults_of(remote) == ["crash", "preempted", None]
+        assert len(results) == 2
+        assert results[0]["sizes"] == [2, 1, 2]
+        assert output.text.partition("with 1 ranks")[2].count(f"completed {results[0]['began'] + 1} steps") == 1
+
+        steps = results[0]["step"]
+        reference = fit(steps, restart_procs=True, **options)[0]
+        assert reference["began"] == 0
+        for result in results:
+            numpy.testing.assert_allclose(result["weights"], reference["weights"], atol=1e-5)

@@ -74,11 +74,12 @@ class Trainer:
         return (self.model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
 
     def fit(self, steps, faults=None, until=None, pause_s=0.0):
-        """Train for `steps`, or until the attempt numbered `until`."""
+        """Train for `steps`, or, with `until`, for ever before that attempt and for `steps` more in it."""
         join()
         state, began, attempt = self.state, self.state.step, relit.context().attempt
         say("began at", began, "with", dist.get_world_size(), "ranks.")
         endless = until is not None and attempt < until
+        steps = steps if until is None else began + steps
         while state.step < steps or endless:
             for indices in self.sampler:
                 strike(faults or {}, state.step)

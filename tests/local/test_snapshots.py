@@ -1,0 +1,123 @@
+"""Where snapshots are kept, and what happens when there is nowhere."""
+
+import os
+
+import pytest
+
+import relit
+from relit.torch.state.on_gang import is_pods_own
+from tests import support
+from tests.contract import training, work
+from tests.contract.test_train_state import faults_of, held
+from tests.local.site import Site
+
+slow = pytest.mark.slow
+#: The one layer that is large enough for a file, with the small ones, and their momentum.
+STATE_BYTES = 2 * 4 * (256 * 256 + 11 * 256 + 1)
+
+
+@pytest.fixture(scope="module")
+def compute():
+    return relit.Compute(cpus=0.25, backend=relit.Local(hosts=1)).distribute("pytorch", workers=2)
+
+
+@pytest.fixture(scope="module")
+def run(compute):
+    with relit.fn(work.run).to(compute, recovery=relit.Recovery()) as run:
+        yield run
+
+
+@slow
+def test_replicated_state_is_held_once_and_only_the_last_snapshot_of_it(run):
+    run(training.train, 6, name="once", snapshot_every=1)
+    support.wait_until(lambda: len(held(run)[0]["labels"]) == 2, "the older snapshots to go")
+    (host,) = held(run)
+    assert STATE_BYTES <= host["memory_bytes"] < 1.02 * STATE_BYTES
+    assert host["disk_bytes"] == 0
+
+
+@slow
+def test_a_probe_neither_resumes_nor_commits(run, compute):
+    run(training.count, 2, name="probed")
+    count = relit.fn(training.count).to(compute)
+    relit.find_batch_size(count, "size", {"steps": 9, "name": "probed"}, start=1, limit=1)
+    assert count(3, name="probed") == [(2, 3)] * 2
+
+
+@slow
+def test_a_path_gets_the_last_commit_of_a_call_that_returns_or_raises(run, tmp_path):
+    results = run(training.train, 9, {0: (1, 7, "kill")}, path=tmp_path, snapshot_every=3)
+    assert [each["began"] for each in results] == [6, 6]
+    with pytest.raises(ValueError, match="struck"):
+        run(training.train, 20, {0: (0, 13, "raise")}, path=tmp_path, save_every="5 commits")
+    assert [each["began"] for each in run(training.train, 14, path=tmp_path)] == [13, 13]
+    with pytest.raises(RuntimeError, match="would be lost with the worker"):
+        run(training.count, 1, path="memory://run")
+
+
+@slow
+def test_a_preempted_idle_host_hands_its_snapshots_to_the_client(run):
+    run(training.count, 4, name="idle")
+    (agent,) = run._binding.gang.allocation.agents.values()
+    Site().preempt(run, 0)
+    support.wait_until(lambda: not agent.is_running(), "the agent to be let go", 25)
+    assert run(training.count, 5, name="idle") == [(4, 5)] * 2
+
+
+@slow
+def test_an_instance_whose_snapshot_is_lost_is_not_rebuilt_in_silence(run, compute):
+    trainer = relit.cls(training.Trainer).to(compute, recovery=relit.Recovery())
+    trainer.fit(3)
+    Site().lose(trainer, 0)
+    support.wait_until(lambda: trainer._binding.gang.lost, "the loss to be seen")
+    for _ in range(2):
+        with pytest.raises(relit.StateLost, match="restart_procs=True"):
+            trainer.step()
+    assert trainer.step(restart_procs=True) == [0, 0]
+
+
+@slow
+def test_the_state_is_kept_when_larger_compute_cannot_be_had():
+    small = relit.Compute(backend="local", memory_limit="128Mi").distribute("pytorch")
+    # One cannot be enforced here, and the other fails only after it has started.
+    larger = [small.replace(gpus=1), small.replace(memory_limit="1Gi", preload=["no_such_module"])]
+    with relit.fn(training.count).to(small, recovery=relit.Recovery(larger=larger)) as count:
+        with pytest.raises(relit.OutOfMemory, match="could not be had"):
+            count(5, size=200 << 20, name="kept")
+        assert count.compute is small
+        assert count(5, name="kept") == [(3, 5)]
+
+
+@slow
+def test_snapshots_go_to_disk_and_training_goes_on_without_them(tmp_path, capsys):
+    folder = tmp_path / "snapshots"
+    folder.mkdir()
+    variables = {"RELIT_SNAPSHOT_MEMORY": "300Ki", "RELIT_SNAPSHOT_DIR": str(folder)}
+    compute = relit.Compute(backend="local", env_vars=variables).distribute("pytorch", workers=2)
+    with relit.fn(training.train).to(compute, recovery=relit.Recovery()) as train:
+        reference = train(6, {0: (1, 5, "kill")}, name="spilt", snapshot_every=2)[0]
+        assert (faults_of(train), reference["began"]) == (["crash", None], 4)
+        (host,) = held(train)
+        assert host["memory_bytes"] <= 300 << 10
+        assert host["disk_bytes"] >= STATE_BYTES / 2
+        assert os.listdir(folder) == []
+
+        folder.rmdir()
+        assert train(9, name="spilt", snapshot_every=1)[0]["began"] == 6
+        assert capsys.readouterr().out.count("is not safe") == 1
+        again = train(6, name="spilt")[0]
+        assert training.digest(again["weights"]) == training.digest(reference["weights"])
+
+
+@pytest.mark.parametrize(
+    ("path", "own"),
+    [("/runs", True), ("/dev/shm/a", True), ("/scratch/a", True), ("/my data/a", False), ("/my", True)],
+)
+def test_only_a_volume_outlives_a_pod(path, own):
+    mounts = (
+        "1 0 0:1 / / rw - overlay overlay rw\n"
+        "2 1 0:2 / /dev/shm rw - tmpfs shm rw\n"
+        "3 1 8:1 /var/lib/kubelet/pods/1/volumes/kubernetes.io~empty-dir/s /scratch rw - ext4 /dev/sda1 rw\n"
+        "4 1 0:3 / /my\\040data rw - nfs4 server:/data rw\n"
+    )
+    assert is_pods_own(path, mounts) == own

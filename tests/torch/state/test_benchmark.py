@@ -1,0 +1,21 @@
+"""The benchmark runs, and its kills reach the ranks."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, program_environment
+
+
+@pytest.mark.slow
+def test_each_system_finishes_a_run_in_which_ranks_are_killed(tmp_path):
+    sizes = ["--seconds=4", "--kill-every=4", "--intervals=0.3", "--blocks=1"]
+    command = [sys.executable, "-m", "benchmarks.useful_time", *sizes, f"--json={tmp_path / 'out.json'}"]
+    done = subprocess.run(
+        command, cwd=ROOT, env=program_environment(), stdout=subprocess.PIPE, text=True, timeout=170, check=True
+    )
+    runs = json.loads((tmp_path / "out.json").read_text())["runs"]
+    assert [run["replaced"] > 0 for run in runs.values()] == [False, False, True, True]
+    assert "of its fault-free rate" in done.stdout
