@@ -93,8 +93,16 @@ def test_crashes_that_make_progress_go_on_and_one_at_the_same_step_stops(run):
     with pytest.raises(relit.WorkerLost, match="no restart is left"):
         run(training.count, 30, dict.fromkeys(range(30), (1, 20, "kill")))
     assert faults_of(run) == ["crash"] * 3
-    owners = {label["owner"] for host in held(run) for label in host["labels"]}
-    assert owners <= {"gang"}
+    support.wait_until(
+        lambda: all(label["owner"] == "gang" for host in held(run) for label in host["labels"]),
+        "the call's snapshots to be freed",
+    )
+
+
+def test_ranks_with_no_process_group_agree_through_the_agents(run):
+    first, second = run(training.count_without_group)
+    assert faults_of(run) == ["preempted", None]
+    assert first == second >= 5
 
 
 def test_a_variant_is_skipped_once_there_is_a_commit(run, compute):
@@ -209,7 +217,9 @@ def test_a_gang_shrinks_and_grows_again_at_a_commit(site, background, output, mo
         assert faults_of(remote) == ["crash", "preempted", None]
         assert len(results) == 2
         assert results[0]["sizes"] == [2, 1, 2]
-        assert output.text.partition("with 1 ranks")[2].count(f"completed {results[0]['began'] + 1} steps") == 1
+        assert (
+            output.text.partition("with 1 ranks")[2].count(f"completed {results[0]['began'] + 1} steps") == 1
+        )
 
         steps = results[0]["step"]
         reference = fit(steps, restart_procs=True, **options)[0]

@@ -164,6 +164,18 @@ def count_through_notices(notices):
     return sorted(set(state.steps)), len(state.steps) == state.commits
 
 
+def count_without_group():
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    here, state = relit.context(), TrainState(step=0)
+    while here.attempt == 0:
+        state.step += 1
+        if (here.rank, state.step) == (1, 5):
+            os.kill(os.getpid(), signal.SIGTERM)
+        state.commit()
+    return state.step
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __init__(self, rank):
         self.rank, self.position = rank, 0

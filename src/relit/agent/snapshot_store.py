@@ -147,7 +147,7 @@ class Store:
         return {}, ()
 
     async def op_release(self, message: Message, body: memoryview) -> Answer:
-        self._released = True
+        self._released = self.leaving
         return {}, ()
 
     def _piece(self, label: Label) -> _Piece:

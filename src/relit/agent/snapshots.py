@@ -62,6 +62,8 @@ class Snapshots(Store):
         self._plan = plan
         self._fetching = asyncio.Lock()
         self._rounds: dict[tuple[Key, tuple[int, int]], _Round] = {}
+        #: By a call's owner and an occasion: the values that have come, and whether all have.
+        self._gatherings: dict[tuple[str, str], tuple[dict[int, Any], asyncio.Event]] = {}
         #: By state, the latest occasion on which it was resumed, and what was chosen.
         self._choices: dict[Key, tuple[str, asyncio.Task[Message]]] = {}
 
@@ -119,6 +121,17 @@ class Snapshots(Store):
         return await asyncio.shield(choice), ()
 
     @_on_first_host
+    async def op_gather(self, message: Message, body: memoryview) -> Answer:
+        """Every rank's value, for ranks that have no process group to agree through."""
+        key = (message["owner"], message["occasion"])
+        values, over = self._gatherings.setdefault(key, ({}, asyncio.Event()))
+        values[message["rank"]] = message["value"]
+        if len(values) == message["size"]:
+            self._gatherings.pop(key)[1].set()
+        await over.wait()
+        return {"values": [values[rank] for rank in range(message["size"])]}, ()
+
+    @_on_first_host
     async def op_spread(self, message: Message, body: memoryview) -> Answer:
         """After the hosts have changed, have two copies of everything again."""
         holders = _holders(await self._ask_all("list"))
@@ -137,6 +150,8 @@ class Snapshots(Store):
         owner = message["owner"]
         self._choices = {key: choice for key, choice in self._choices.items() if key[0] != owner}
         self._end_rounds(lambda key, _: key[0] == owner)
+        for key in [key for key in self._gatherings if key[0] == owner]:
+            self._gatherings.pop(key)[1].set()
         await self._ask_all("forget", owner=owner)
         return {}, ()
 

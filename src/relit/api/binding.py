@@ -146,6 +146,8 @@ class Binding:
                             None, before, earlier.backend, earlier.spec, freezing, call, resume=True
                         )
                 raise
+            if self.gang is not earlier:
+                earlier.free_snapshots(call.id)
 
     def attach(self, backend: Backend, cluster: Mapping[str, Any]) -> bool:
         """Take up a lasting gang that already has this callable."""
@@ -181,6 +183,11 @@ class Binding:
         attempts = self.attempts = []
         try:
             return self.policy.run(self, call, attempts) if self.policy else self.attempt(call, attempts)
+        except BaseException:
+            # The lead frees a call's snapshots itself, where it can tell that no attempt will follow.
+            if self.gang and (call.restartable or self.gang.lost):
+                self.gang.free_snapshots(call.id)
+            raise
         finally:
             self.calls_made += 1
 

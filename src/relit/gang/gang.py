@@ -39,6 +39,7 @@ from relit.wire.frames import Buffer, Chunks, Message
 from relit.wire.peer import RequestFailed
 from relit.wire.plan import Host, Plan
 from relit.wire.recipe import batches
+from relit.wire.snapshots import call_owner
 from relit.wire.supplies import Step, Supplies
 
 _NOTICES = (Kind.PREEMPTED, Kind.TIME_LIMIT)
@@ -77,6 +78,8 @@ class Gang:
         self._polled_at = 0.0
         #: The hosts whose snapshots have been seen to since the last plan.
         self._rescued: set[str] = set()
+        #: Calls whose snapshots may not have been freed on every host.
+        self._unfreed: list[str] = []
 
     @classmethod
     def find(cls, name: str, backend: Backend, cluster: Mapping[str, Any]) -> Gang | None:
@@ -238,11 +241,14 @@ class Gang:
             raise LaunchError(f"The committed state could not be fetched from {self.name}: {error}") from None
         return self.stash
 
-    def free_snapshots(self, owner: str) -> None:
-        self.stash.forget(owner)
-        if self.line and not self.line.ended:
-            with contextlib.suppress(*FAILURES):
-                self.ask("snapshots", "free", owner=owner, timeout_s=10.0)
+    def free_snapshots(self, call_id: str) -> None:
+        """Those of a call that has ended. It waits for no answer."""
+        self.stash.forget(call_owner(call_id))
+        if not self.is_whole:
+            self._unfreed.append(call_id)
+        if self.line and not self.ended:
+            request = {"type": "service", "service": "snapshots", "op": "free", "request": 0}
+            self.line.send({**request, "owner": call_owner(call_id)})
 
     def release(self) -> None:
         if not self._released:
@@ -423,10 +429,14 @@ class Gang:
             self._hand_out_snapshots(hosts[0])
         self._rescued.clear()
         self._adopted = True
+        unfreed, self._unfreed = self._unfreed, []
+        for call_id in unfreed:
+            self.free_snapshots(call_id)
 
     def _hand_out_snapshots(self, first: Host) -> None:
+        delivering = bool(self.stash)
         try:
-            if self.stash:
+            if delivering:
                 self.stash.deliver(self.allocation, first)
             assert self.line
             self.line.request({"type": "service", "service": "snapshots", "op": "spread"}, (), None)
@@ -436,9 +446,10 @@ class Gang:
                     f"The workers have no room for the committed state: {failure}. Give them more memory "
                     "or disk, or set RELIT_SNAPSHOT_DIR."
                 ) from None
-            if self.stash:
+            if delivering:
                 raise ConnectionError(str(failure)) from None
-        self.stash = Stash()
+        if delivering:
+            self.stash = Stash()
 
     def _send_content(self, line: Line) -> None:
         content = self.content

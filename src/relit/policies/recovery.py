@@ -18,7 +18,6 @@ from relit.policies.arguments import accepts, overlay
 from relit.spec.notices import notice
 from relit.spec.quantities import Amount, parse_count, parse_seconds
 from relit.spec.spelling import unknown
-from relit.wire.snapshots import call_owner
 
 Larger = Callable[[Fault, Compute], "Compute | None"]
 
@@ -67,12 +66,7 @@ class Recovery:
                 )
 
     def run(self, binding: Binding, call: Call, attempts: list[Attempt]) -> Any:
-        try:
-            return _Run(self, binding, call, attempts).finish()
-        except BaseException:
-            if binding.gang and not binding.gang.ended:
-                binding.gang.free_snapshots(call_owner(call.id))
-            raise
+        return _Run(self, binding, call, attempts).finish()
 
     def __repr__(self) -> str:
         return f"Recovery({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
@@ -135,6 +129,7 @@ class _Run:
         commit = self._call.commit
         if commit and (self._highest_commit is None or commit > self._highest_commit):
             self._highest_commit, self._spent, self._preemptions = commit, 0, 0
+            self._call.extras["had_commit"] = True
             self._progress_at = time.monotonic()
 
     def _prepare_again(self, error: RemoteError) -> str | None:

@@ -111,6 +111,8 @@ class Calls:
             resumes="resumes" in message,
             restartable="restartable" in message,
             is_trial="trial" in message,
+            had_commit="had_commit" in message,
+            is_of_whole_gang=message["intact"] is not None,
         )
         reply: Message
         probe = Probe(message["probe"], self._stacks) if "probe" in message else None

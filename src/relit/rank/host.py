@@ -37,6 +37,10 @@ class Attempt:
     #: Whether a policy may run the call again, and whether the call is one of a sweep.
     restartable: bool = False
     is_trial: bool = False
+    #: Whether an earlier attempt of the call made a commit.
+    had_commit: bool = False
+    #: Whether it runs on the main threads of all ranks.
+    is_of_whole_gang: bool = False
     #: None until the attempt is interrupted.
     a_rank_died: bool | None = None
     notice: Fault | None = None

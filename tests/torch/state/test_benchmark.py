@@ -14,7 +14,13 @@ def test_each_system_finishes_a_run_in_which_ranks_are_killed(tmp_path):
     sizes = ["--seconds=4", "--kill-every=4", "--intervals=0.3", "--blocks=1"]
     command = [sys.executable, "-m", "benchmarks.useful_time", *sizes, f"--json={tmp_path / 'out.json'}"]
     done = subprocess.run(
-        command, cwd=ROOT, env=program_environment(), stdout=subprocess.PIPE, text=True, timeout=170, check=True
+        command,
+        cwd=ROOT,
+        env=program_environment(),
+        stdout=subprocess.PIPE,
+        text=True,
+        timeout=170,
+        check=True,
     )
     runs = json.loads((tmp_path / "out.json").read_text())["runs"]
     assert [run["replaced"] > 0 for run in runs.values()] == [False, False, True, True]

@@ -68,6 +68,12 @@ def start(
             close(other, "a newer TrainState has taken its place")
     host.saves_on_notice()
     keeper.resume()
+    if attempt.had_commit and not keeper.resumed and surroundings.rank == 0 and not ledger.has_state:
+        log.warning(
+            "relit: the snapshots were lost with their hosts, so training starts from the beginning. "
+            "A TrainState with a path survives this."
+        )
+    ledger.has_state = True
     _Rank.states[keeper] = _Known(weakref.ref(owner, lambda _: _dropped(keeper)), surroundings, place)
     # For a class, even 0 tells the client that the instance has a state of its own.
     if keeper.resumed or attempt.builds:
@@ -85,6 +91,7 @@ def enter(keeper: Keeper) -> None:
             "This TrainState is in use by a call that is still running. Set a flag, and let that call save."
         )
     ledger, snapshots = _ledger(attempt), known.surroundings.snapshots
+    ledger.has_state = True
     if known.place:
         (line, order), owner = known.place, call_owner(context().call_id or "")
         if snapshots.key[0] != owner:

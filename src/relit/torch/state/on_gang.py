@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import os
 import re
 import socket
@@ -23,7 +24,7 @@ from relit.torch.state.capture import Capture
 from relit.torch.state.errors import CheckpointError
 from relit.torch.state.folder import Folder
 from relit.torch.state.index import Piece
-from relit.torch.state.snapshots import Snapshot, Snapshots
+from relit.torch.state.snapshots import Snapshot, Snapshots, start_gather
 from relit.wire.snapshots import Key, call_owner
 
 #: So many commits, over all ranks, are each reported. After that there is a pause between reports.
@@ -43,6 +44,8 @@ class Ledger:
         #: How many states each line of code has built, and how many have committed under each key.
         self.built: collections.Counter[str] = collections.Counter()
         self.committers: collections.Counter[Key] = collections.Counter()
+        self.has_state = False
+        self.gatherings = itertools.count()
         self._commits: dict[Key, int] = {}
         self._reported: int | None = None
         self._report_at = 0.0
@@ -77,10 +80,22 @@ class OnGang:
         self.ended = False
 
     def gather(self, value: Any) -> list[Any]:
-        return [value] if self.world_size == 1 else group.gather(value)
+        if self.world_size == 1:
+            return [value]
+        return self._gather_through_agents(value)() if self._has_no_group() else group.gather(value)
 
     def start_maximum(self, values: list[int]) -> Callable[[], list[int]]:
-        return group.start_maximum(values)
+        if not self._has_no_group():
+            return group.start_maximum(values)
+        gathered = self._gather_through_agents(values)
+        return lambda: [max(column) for column in zip(*gathered(), strict=True)]
+
+    def _has_no_group(self) -> bool:
+        return self.ledger.attempt.is_of_whole_gang and not group.available()
+
+    def _gather_through_agents(self, value: Any) -> Callable[[], list[Any]]:
+        occasion = f"{self.ledger.attempt.id} {next(self.ledger.gatherings)}"
+        return start_gather(call_owner(self.job), occasion, self.world_size, value)
 
     def begin_committing(self, commits: int) -> int:
         host.saves_on_notice()

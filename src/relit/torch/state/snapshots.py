@@ -8,7 +8,7 @@ import json
 import os
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -43,6 +43,22 @@ def _insist(op: str, **fields: Any) -> tuple[Message, memoryview]:
             if time.monotonic() > deadline:
                 raise host.HostError(f"TrainState cannot reach its snapshot: {error}") from None
         time.sleep(0.25)
+
+
+def start_gather(owner: str, occasion: str, size: int, value: Any) -> Callable[[], list[Any]]:
+    """Begin to collect every rank's value through the agents. The function returned waits for them."""
+    request = host.start("snapshots", "gather", owner=owner, occasion=occasion, size=size, value=value)
+
+    def values() -> list[Any]:
+        try:
+            return list(request.wait(_PATIENCE_S)[0]["values"])
+        except host.HostError:
+            deadline = time.monotonic() + _UNREACHABLE_S
+            while time.monotonic() < deadline:
+                time.sleep(0.25)
+            raise
+
+    return values
 
 
 class Snapshots:
