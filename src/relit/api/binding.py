@@ -132,7 +132,7 @@ class Binding:
 
             gang, before = earlier if self._is_alone_on(earlier) else None, self.compute
             if not (earlier.ended or (gang and gangs.can_serve(gang, backend, spec))):
-                self._carried = earlier.take_snapshots()
+                self._carried = earlier.snapshots.take()
             try:
                 self._settle_on(gang, compute, backend, spec, freezing, call, resume=True)
             except LaunchError:
@@ -147,7 +147,7 @@ class Binding:
                         )
                 raise
             if self.gang is not earlier:
-                earlier.free_snapshots(call.id)
+                earlier.snapshots.free(call.id)
 
     def attach(self, backend: Backend, cluster: Mapping[str, Any]) -> bool:
         """Take up a lasting gang that already has this callable."""
@@ -186,7 +186,7 @@ class Binding:
         except BaseException:
             # The lead frees a call's snapshots itself, where it can tell that no attempt will follow.
             if self.gang and (call.restartable or self.gang.lost):
-                self.gang.free_snapshots(call.id)
+                self.gang.snapshots.free(call.id)
             raise
         finally:
             self.calls_made += 1
@@ -341,7 +341,7 @@ class Binding:
         is_new = gang is None
         gang = gang or gangs.launch(names.service_name(self.name), backend, spec)
         if self._carried and is_new:
-            gang.stash = self._carried
+            gang.snapshots.stash = self._carried
         before = gang.plan.catalog.callables
         # New processes, as after an edit, unless that would cost another class its instances.
         fresh = self.name in before and not any(

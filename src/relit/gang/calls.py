@@ -192,7 +192,7 @@ def _exchange(
 def _results(gang: Gang, name: str, call: Call, outcome: Message, body: memoryview) -> list[Any]:
     ending, call.commit = outcome["ending"], outcome.get("commit")
     if gang.lost:
-        gang.rescue_snapshots()
+        gang.snapshots.rescue()
     if ending == "returned":
         return _decode(frames.split(body)) if body else [None] * outcome["count"]
     if ending == "cancelled":

@@ -12,7 +12,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from relit.backends.base import Allocation, Backend
@@ -25,13 +25,13 @@ from relit.faults.kubetorch import (
     StartupError,
 )
 from relit.gang import outputs
+from relit.gang.custody import Custody
 from relit.gang.dial import look_at
 from relit.gang.freezing import Frozen
 from relit.gang.line import Line
 from relit.gang.logs import Logs
 from relit.gang.loop import wait_for
 from relit.gang.muster import muster
-from relit.gang.snapshots import FAILURES, Stash
 from relit.spec.notices import notice
 from relit.spec.spec import Spec
 from relit.wire import frames
@@ -39,7 +39,6 @@ from relit.wire.frames import Buffer, Chunks, Message
 from relit.wire.peer import RequestFailed
 from relit.wire.plan import Host, Plan
 from relit.wire.recipe import batches
-from relit.wire.snapshots import call_owner
 from relit.wire.supplies import Step, Supplies
 
 _NOTICES = (Kind.PREEMPTED, Kind.TIME_LIMIT)
@@ -60,8 +59,7 @@ class Gang:
         #: Why each host that is gone or leaving is so, until it has been discarded.
         self.lost: dict[str, Fault] = {}
         self.line: Line | None = None
-        #: Snapshots that wait for hosts to hold them.
-        self.stash = Stash()
+        self.snapshots = Custody(self)
         self.owner_pid = os.getpid()
         #: While it waits for the back end to grant more workers: how many it holds.
         self.mustered: int | None = None
@@ -76,10 +74,6 @@ class Gang:
         self._avoid: set[str] = set()
         self._held: dict[str, Line] = {}
         self._polled_at = 0.0
-        #: The hosts whose snapshots have been seen to since the last plan.
-        self._rescued: set[str] = set()
-        #: Calls whose snapshots may not have been freed on every host.
-        self._unfreed: list[str] = []
 
     @classmethod
     def find(cls, name: str, backend: Backend, cluster: Mapping[str, Any]) -> Gang | None:
@@ -137,9 +131,9 @@ class Gang:
         with self._trying() as before:
             self._content["/supplies"] = content
             supplies = dataclasses.replace(supplies, added=before.supplies.added)
-            if spec.layout.workers < before.workers:
-                spare = {before.worker(number)[0].id for number in range(spec.layout.workers, before.workers)}
-                self.rescue_snapshots(spare)
+            self.snapshots.rescue(
+                {before.worker(n)[0].id for n in range(spec.layout.workers, before.workers)}
+            )
             catalog = before.catalog.with_callable(code.name, code.entry, code.manifests)
             self._content[code.name], self.spec = code.content, spec
             here = {"directory": os.getcwd(), "project_root": code.project_root}
@@ -222,34 +216,6 @@ class Gang:
         line = self.line if self.line and not self.line.ended else self.mend()
         return line.request({"type": "service", "service": service, "op": op, **fields}, body, timeout_s)
 
-    def rescue_snapshots(self, absent: Collection[str] = ()) -> None:
-        """Take what only the hosts that are leaving, or `absent` from the back end's list, still hold."""
-        lost = dict(self.lost)
-        hosts = [host for host in self._plan.hosts if host.id not in lost or lost[host.id].kind != Kind.CRASH]
-        going = {host.id for host in hosts if host.id in lost or host.id in absent}
-        if going - self._rescued and not self.ended:
-            self.stash.rescue(self.allocation, hosts, going)
-            if not (self.line and self.line.waiting):
-                self._rescued |= going
-
-    def take_snapshots(self) -> Stash:
-        """All the gang's snapshots, so that it can be released."""
-        hosts = [host for host in self.plan.hosts if host.id not in self.lost]
-        try:
-            self.stash.take_all(self.allocation, hosts)
-        except FAILURES as error:
-            raise LaunchError(f"The committed state could not be fetched from {self.name}: {error}") from None
-        return self.stash
-
-    def free_snapshots(self, call_id: str) -> None:
-        """Those of a call that has ended. It waits for no answer."""
-        self.stash.forget(call_owner(call_id))
-        if not self.is_whole:
-            self._unfreed.append(call_id)
-        if self.line and not self.ended:
-            request = {"type": "service", "service": "snapshots", "op": "free", "request": 0}
-            self.line.send({**request, "owner": call_owner(call_id)})
-
     def release(self) -> None:
         if not self._released:
             self._released = True
@@ -298,13 +264,8 @@ class Gang:
                 notice(f"The files on the disks of {self.name}'s workers could not be saved: {error}")
 
     def _line_to(self, lead: Host) -> Line:
-        def rescue_if_idle() -> None:
-            # A running call first has to stop and save, and whoever waits for it does this then.
-            if not line.waiting:
-                threading.Thread(target=self.rescue_snapshots, name="relit-rescue", daemon=True).start()
-
         line = Line(self.allocation, lead, self.logs, self.lost)
-        line.on_loss = rescue_if_idle
+        line.on_loss = self.snapshots.rescue_if_idle
         return line
 
     def _check_alive(self) -> None:
@@ -363,10 +324,10 @@ class Gang:
                 if not self.line and host.id not in self.lost and (fault := self.allocation.explain(host)):
                     self.lost[host.id] = fault
         going = set(self.lost)
-        self.rescue_snapshots()
+        self.snapshots.rescue()
         for host in self._plan.hosts:
             if host.id in going:
-                self._rescued.add(host.id)
+                self.snapshots.seen_to.add(host.id)
                 self.allocation.discard(host)
                 del self.lost[host.id]
         self._adopted = False
@@ -374,7 +335,7 @@ class Gang:
     def _while_waiting(self, hosts: list[Host], waited_s: float) -> None:
         self._check_alive()
         self.mustered = sum(len(host.workers) for host in hosts)
-        self.rescue_snapshots({host.id for host in self._plan.hosts} - {host.id for host in hosts})
+        self.snapshots.rescue({host.id for host in self._plan.hosts} - {host.id for host in hosts})
         known = {host.id for host in self._plan.hosts} if self.line and not self.line.ended else set()
         for host in hosts if waited_s > _HOLD_AFTER_S else ():
             if host.id not in known and host.id not in self._held:
@@ -425,31 +386,8 @@ class Gang:
             self.logs.flush(5.0)
         for gone in self.lost.keys() - {host.id for host in hosts}:
             del self.lost[gone]
-        if self.stash or replaced:
-            self._hand_out_snapshots(hosts[0])
-        self._rescued.clear()
+        self.snapshots.hand_out(self.line, hosts_changed=replaced)
         self._adopted = True
-        unfreed, self._unfreed = self._unfreed, []
-        for call_id in unfreed:
-            self.free_snapshots(call_id)
-
-    def _hand_out_snapshots(self, first: Host) -> None:
-        delivering = bool(self.stash)
-        try:
-            if delivering:
-                self.stash.deliver(self.allocation, first)
-            assert self.line
-            self.line.request({"type": "service", "service": "snapshots", "op": "spread"}, (), None)
-        except RequestFailed as failure:
-            if failure.kind == "NoRoom":
-                raise ResourceNotAvailableError(
-                    f"The workers have no room for the committed state: {failure}. Give them more memory "
-                    "or disk, or set RELIT_SNAPSHOT_DIR."
-                ) from None
-            if delivering:
-                raise ConnectionError(str(failure)) from None
-        if delivering:
-            self.stash = Stash()
 
     def _send_content(self, line: Line) -> None:
         content = self.content

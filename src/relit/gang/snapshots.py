@@ -1,4 +1,4 @@
-"""The client's part in snapshots: holding those that no host will, until there are hosts again.
+"""The snapshots that the client holds while no host will, and how they get to it and back.
 
 It talks to each agent directly, because the lead may be among those that are leaving.
 """

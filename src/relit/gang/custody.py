@@ -1,0 +1,96 @@
+"""When the client steps in for a gang's snapshots: as hosts leave, as hosts come, and as calls end."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from relit.faults.errors import LaunchError
+from relit.faults.fault import Kind
+from relit.faults.kubetorch import ResourceNotAvailableError
+from relit.gang.line import Line
+from relit.gang.snapshots import FAILURES, Stash
+from relit.wire.peer import RequestFailed
+from relit.wire.snapshots import call_owner
+
+if TYPE_CHECKING:
+    from relit.gang.gang import Gang
+
+_REQUEST = {"type": "service", "service": "snapshots"}
+
+
+class Custody:
+    def __init__(self, gang: Gang) -> None:
+        #: Snapshots that wait for hosts to hold them.
+        self.stash = Stash()
+        #: The hosts of the present plan that have nothing more to give.
+        self.seen_to: set[str] = set()
+        self._gang = gang
+        #: Calls whose snapshots may not have been freed on every host.
+        self._unfreed: list[str] = []
+
+    def rescue(self, unwanted: Collection[str] = ()) -> None:
+        """Take what is held only by hosts that are leaving, or `unwanted`."""
+        gang, lost = self._gang, dict(self._gang.lost)
+        gone = self.seen_to | {host for host, fault in lost.items() if fault.kind == Kind.CRASH}
+        hosts = [host for host in gang.plan.hosts if host.id not in gone]
+        going = {host.id for host in hosts if host.id in lost or host.id in unwanted}
+        if going and not gang.ended:
+            idle = not (gang.line and gang.line.waiting)
+            self.stash.rescue(gang.allocation, hosts, going)
+            if idle:
+                self.seen_to |= going
+
+    def rescue_if_idle(self) -> None:
+        """A running call first has to stop and save, and whoever waits for it does the rescue then."""
+        if self._gang.line and not self._gang.line.waiting:
+            threading.Thread(target=self.rescue, name="relit-rescue", daemon=True).start()
+
+    def take(self) -> Stash:
+        """All the gang's snapshots, so that it can be released."""
+        gang = self._gang
+        try:
+            self.stash.take_all(
+                gang.allocation, [host for host in gang.plan.hosts if host.id not in gang.lost]
+            )
+        except FAILURES as error:
+            raise LaunchError(f"The committed state could not be fetched from {gang.name}: {error}") from None
+        taken, self.stash = self.stash, self.stash if gang.lost else Stash()
+        return taken
+
+    def hand_out(self, line: Line, *, hosts_changed: bool) -> None:
+        """Once a plan is adopted: give the hosts what the client has, and have two copies of everything."""
+        unfreed, self._unfreed = self._unfreed, []
+        for call_id in unfreed:
+            _free(line, call_id)
+        delivering = bool(self.stash)
+        try:
+            if delivering:
+                self.stash.deliver(self._gang.allocation, line.lead)
+            if delivering or hosts_changed:
+                line.request({**_REQUEST, "op": "spread"}, (), None)
+        except RequestFailed as failure:
+            if failure.kind == "NoRoom":
+                raise ResourceNotAvailableError(
+                    f"The workers have no room for the committed state: {failure}. Give them more memory "
+                    "or disk, or set RELIT_SNAPSHOT_DIR."
+                ) from None
+            if delivering:
+                raise ConnectionError(str(failure)) from None
+        if delivering:
+            self.stash = Stash()
+        self.seen_to.clear()
+
+    def free(self, call_id: str) -> None:
+        """Let go of the snapshots of a call that has ended."""
+        self.stash.forget(call_owner(call_id))
+        if not self._gang.is_whole:
+            self._unfreed.append(call_id)
+        if self._gang.line and not self._gang.ended:
+            _free(self._gang.line, call_id)
+
+
+def _free(line: Line, call_id: str) -> None:
+    # No request has the number 0, so the answer is dropped.
+    line.send({**_REQUEST, "op": "free", "owner": call_owner(call_id), "request": 0})
