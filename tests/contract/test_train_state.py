@@ -117,7 +117,8 @@ def test_a_variant_is_skipped_once_there_is_a_commit(run, compute):
 def test_an_instance_is_rolled_back_or_rebuilt_from_its_commits(run, compute):
     recovery = relit.Recovery(retry_on=ValueError)
     trainer = relit.cls(training.Trainer).to(compute, init_args={"snapshot_every": 4}, recovery=recovery)
-    trainer.fit(3)
+    # The sampler has given out a batch by the time this fails.
+    trainer.fit(3, {0: (1, 0, "raise")})
     assert trainer.fit(7, {0: (0, 6, "raise")})[0]["began"] == 6
     # It dies before this call has committed anything.
     results = trainer.fit(10, {0: (1, 7, "kill")})

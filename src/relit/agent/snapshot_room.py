@@ -6,12 +6,15 @@ when the last piece lets go of it.
 
 from __future__ import annotations
 
+import asyncio
+import collections
 import os
 import re
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -22,38 +25,38 @@ _HAS_PROC = os.path.isdir("/proc/self/fd")
 _MEMORY_SHARE = 4
 #: Memory is not used when that would leave less than this share of it free.
 _FREE_SHARE = 10
+#: A freed file waits this long for the next snapshot, which fills it in half the time of a new one.
+_REUSE_WITHIN_S = 5.0
 
 
 class NoRoom(Exception):
     """Neither memory nor the disk can take a blob."""
 
 
+@dataclass(eq=False)
+class _File:
+    stream: IO[bytes]
+    size: int
+    in_memory: bool
+    #: How many ranks may have it open.
+    users: int = 0
+
+
 class Blob:
-    def __init__(self, file: IO[bytes], size: int, *, in_memory: bool) -> None:
-        self.descriptor, self.size, self.in_memory = file.fileno(), size, in_memory
+    def __init__(self, file: _File) -> None:
+        self.file, self.descriptor, self.size = file, file.stream.fileno(), file.size
         self.filled = False
         #: The snapshot for which some rank is filling it.
         self.claimed_for: object = None
-        path = f"/proc/{os.getpid()}/fd/{self.descriptor}" if _HAS_PROC else file.name
-        #: A descriptor's number is used again, so whoever opens the path checks the inode.
-        self.place = [path, os.fstat(self.descriptor).st_ino]
-        weakref.finalize(self, _Freed.files.append, file)
 
+    def lend(self) -> list[object]:
+        """Its path, and its inode for the rank to check, since a descriptor's number is used again."""
+        self.file.users += 1
+        path = f"/proc/{os.getpid()}/fd/{self.descriptor}" if _HAS_PROC else self.file.stream.name
+        return [path, os.fstat(self.descriptor).st_ino]
 
-class _Freed:
-    files: list[IO[bytes]] = []  # noqa: RUF012
-
-
-def close_freed() -> None:
-    """On another thread, since giving back gigabytes would hold up the heartbeats."""
-
-    def close() -> None:
-        for file in freed:
-            file.close()
-
-    freed = [_Freed.files.pop() for _ in range(len(_Freed.files))]
-    if freed:
-        threading.Thread(target=close, name="relit-free", daemon=True).start()
+    def take_back(self) -> None:
+        self.file.users -= 1
 
 
 class Room:
@@ -61,38 +64,70 @@ class Room:
         self.blobs: weakref.WeakValueDictionary[str, Blob] = weakref.WeakValueDictionary()
         self._folder = folder
         self._environment = environment
+        self._freed: list[_File] = []
+        self._closing: asyncio.TimerHandle | None = None
 
     def take(self, sizes: Mapping[str, int]) -> dict[str, Blob]:
         """These blobs, with an empty file for each that is new."""
         files.allow_many_open()
-        taken: dict[str, Blob] = {}
-        spare_bytes = None
+        taken = {name: blob for name in sizes if (blob := self.blobs.get(name))}
+        reusable = collections.defaultdict(list)
+        for file in self._freed:
+            if file.in_memory and not file.users:
+                reusable[file.size].append(file)
         for name, size in sizes.items():
-            blob = self.blobs.get(name)
-            if blob is None:
-                spare_bytes = self._spare_memory_bytes() if spare_bytes is None else spare_bytes
-                blob = self.blobs[name] = self._new(size, in_memory=size <= spare_bytes)
-                spare_bytes -= size * blob.in_memory
-            taken[name] = blob
-        return taken
+            if name not in taken and reusable[size]:
+                self._freed.remove(file := reusable[size].pop())
+                taken[name] = self._blob(name, file)
+        if len(taken) < len(sizes):
+            self._close_freed()
+            spare_bytes = self._spare_memory_bytes()
+            for name, size in sizes.items():
+                if name not in taken:
+                    taken[name] = self._blob(name, self._new_file(size, in_memory=size <= spare_bytes))
+                    spare_bytes -= size * taken[name].file.in_memory
+        return {name: taken[name] for name in sizes}
+
+    def tidy_later(self) -> None:
+        """Call after letting go of blobs."""
+        if self._closing:
+            self._closing.cancel()
+        self._closing = asyncio.get_running_loop().call_later(_REUSE_WITHIN_S, self._close_freed)
 
     def held_bytes(self, *, in_memory: bool) -> int:
-        return sum(blob.size for blob in self.blobs.values() if blob.in_memory == in_memory)
+        return sum(blob.size for blob in self.blobs.values() if blob.file.in_memory == in_memory)
 
-    def _new(self, size: int, *, in_memory: bool) -> Blob:
+    def _blob(self, name: str, file: _File) -> Blob:
+        blob = self.blobs[name] = Blob(file)
+        weakref.finalize(blob, self._freed.append, file)
+        return blob
+
+    def _close_freed(self) -> None:
+        """On another thread, since giving back gigabytes would hold up the heartbeats."""
+
+        def close() -> None:
+            for file in freed:
+                file.stream.close()
+
+        freed = [self._freed.pop() for _ in range(len(self._freed))]
+        if freed:
+            threading.Thread(target=close, name="relit-free", daemon=True).start()
+
+    def _new_file(self, size: int, *, in_memory: bool) -> _File:
         folder = self._environment().get("RELIT_SNAPSHOT_DIR") or self._folder
         on_disk = tempfile.TemporaryFile if _HAS_PROC else tempfile.NamedTemporaryFile
         try:
-            file: IO[bytes] = (
-                open(os.memfd_create("relit-snapshot"), "r+b", 0)  # noqa: SIM115 - the blob closes it
+            stream: IO[bytes] = (
+                open(os.memfd_create("relit-snapshot"), "r+b", 0)  # noqa: SIM115 - closed once it is freed
                 if in_memory
                 else on_disk(dir=folder)
             )
-            blob = Blob(file, size, in_memory=in_memory)
-            os.ftruncate(blob.descriptor, size)
+            os.ftruncate(stream.fileno(), size)
         except OSError as error:
             raise NoRoom(str(error)) from None
-        return blob
+        file = _File(stream, size, in_memory)
+        weakref.finalize(file, stream.close)
+        return file
 
     def _spare_memory_bytes(self) -> int:
         if not (_HAS_PROC and hasattr(os, "memfd_create")):

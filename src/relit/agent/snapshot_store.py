@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from relit.agent.snapshot_room import Blob, NoRoom, Room, close_freed
+from relit.agent.snapshot_room import Blob, NoRoom, Room
 from relit.system import files
 from relit.wire import frames
 from relit.wire.frames import Chunks, Message
@@ -95,10 +95,11 @@ class Store:
         blobs = self._piece(label).blobs
         if message["filled"]:
             blobs[message["filled"]].filled = True
+            blobs[message["filled"]].take_back()
         for name, blob in blobs.items():
             if not blob.filled and blob.claimed_for != (label.key, label.version):
                 blob.claimed_for = (label.key, label.version)
-                return {"blob": name, "place": blob.place}, ()
+                return {"blob": name, "place": blob.lend()}, ()
         return {"blob": None}, ()
 
     async def op_head(self, message: Message, body: memoryview) -> Answer:
@@ -110,7 +111,7 @@ class Store:
 
     async def op_locate(self, message: Message, body: memoryview) -> Answer:
         found = {name: self._room.blobs.get(name) for name in message["blobs"]}
-        return {"places": {name: blob.place for name, blob in found.items() if blob and blob.filled}}, ()
+        return {"places": {name: blob.lend() for name, blob in found.items() if blob and blob.filled}}, ()
 
     async def op_read(self, message: Message, body: memoryview) -> Answer:
         blob = self._blob(message["blob"])
@@ -162,4 +163,4 @@ class Store:
 
     def _drop(self, unwanted: Callable[[Label], bool]) -> None:
         self._pieces = {label: piece for label, piece in self._pieces.items() if not unwanted(label)}
-        close_freed()
+        self._room.tidy_later()

@@ -90,6 +90,8 @@ def load(gang: Gang, name: str, call: Call, restart: str | None = None, *, resum
     fields: Message = {"op": "load", "workers": "all"}
     if resume:
         fields["resumes"] = True
+    if "had_commit" in call.extras:
+        fields["had_commit"] = True
     if "stale" in _attempt(gang, name, call, {**fields, "restart": restart}, ()):
         _attempt(gang, name, call, {**fields, "restart": "idle"}, ())
 

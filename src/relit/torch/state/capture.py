@@ -44,7 +44,7 @@ class Capture:
         tensor = self._tensors[entry.blob, entry.start]
         if tensor.is_cpu and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == entry.nbytes:
             return tensor
-        return torch.empty(entry.sizes, dtype=tensor.dtype).copy_(tensor)
+        return torch.empty(entry.sizes, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
     def fill(self, blob: Any, entries: list[Entry]) -> None:
         """Copy tensors to their places in their blob, which is any writable buffer."""

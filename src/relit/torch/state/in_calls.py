@@ -15,7 +15,7 @@ import dataclasses
 import functools
 import weakref
 
-from relit.rank import host
+from relit.rank import host, memory
 from relit.rank.context import context
 from relit.torch.state import group
 from relit.torch.state.errors import CheckpointError, log
@@ -158,13 +158,15 @@ def _before_call(attempt: host.Attempt) -> None:
         _Rank.failed[_Rank.last[0]] = _Rank.last[1]
     _Rank.last = (attempt.name, call, resets)
     failed = _Rank.failed.get(attempt.name)
-    if failed is None:
-        return
     for keeper, known in [] if attempt.builds or context().probe else list(_Rank.states.items()):
         earlier = known.surroundings
+        if not earlier.ended or earlier.ledger.attempt.name != attempt.name:
+            continue
         freed = known.place is not None and earlier.job != call
-        if earlier.ended and earlier.ledger.attempt.name == attempt.name and not freed:
-            snapshot = earlier.snapshots.choose(f"{attempt.id} 0")
-            if snapshot and failed in (call, snapshot.label.call):
-                keeper.load(snapshot)
-    del _Rank.failed[attempt.name]
+        snapshot = earlier.snapshots.choose(f"{attempt.id} 0") if failed and not freed else None
+        if snapshot and failed in (call, snapshot.label.call):
+            keeper.load(snapshot)
+        elif keeper.commits == 0 and attempt.restartable:
+            with memory.unlimited():
+                keeper.undo_first_step() if failed == call else keeper.mark.note()
+    _Rank.failed.pop(attempt.name, None)

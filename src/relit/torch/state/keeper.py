@@ -93,6 +93,11 @@ class Keeper:
         if self.resumed and self.surroundings.rank == 0:
             log.warning("relit: resuming at commit %d, from %s.", source.commit, source.description)
 
+    def undo_first_step(self) -> None:
+        """With no commit to go back to: put the small parts back as they were noted, if the rest still is."""
+        for name, state in (self.mark.states(succeeded=True) or {}).items():
+            self.parts[name].load(state)
+
     def commit(self) -> None:
         first = not self._committed_in_attempt
         votes = self._ready()

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from relit.rank import host
+from relit.rank.context import context
 from relit.system import files
 from relit.torch.state.capture import Capture
 from relit.torch.state.errors import log
@@ -136,6 +137,7 @@ def _store(label: Label, capture: Capture) -> None:
                     files.write_at(descriptor, _bytes_of(capture.read(entry)), entry.start)
         finally:
             os.close(descriptor)
+        context().heartbeat()
 
 
 def _open(place: list[Any], mode: int) -> int:
@@ -219,4 +221,5 @@ class Snapshot:
         return self._pieces[rank].index
 
     def read(self, entry: Entry) -> torch.Tensor:
+        context().heartbeat()
         return self._by_blob[entry.blob].read(entry)
