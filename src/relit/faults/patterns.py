@@ -151,6 +151,7 @@ PATTERNS = (
     Pattern(Kind.HOST_OOM, Weight.LIKELY,
             "cannot allocate memory|can't allocate memory|[errno 12]|out of system memory|out of host memory",
             unless="static tls|ibv_", prose=True),
+    Pattern(Kind.HOST_OOM, Weight.LIKELY, "computation: out of memory allocating"),
     Pattern(Kind.HOST_OOM, Weight.LIKELY, "memory allocation of", then=r" \d+ bytes failed"),
     Pattern(Kind.HOST_OOM, Weight.LIKELY,
             "libgomp: out of memory|llvm error: out of memory|c error: out of memory"
@@ -275,7 +276,7 @@ PATTERNS = (
             "|horovod has been shut down|runtimeerror: connection reset by peer|runtimeerror: broken pipe"
             "|runtimeerror: connection closed by peer|lost communication with a remote daemon"
             "|actor died unexpectedly|worker died unexpectedly|another task died|runtimeerror: socket closed"
-            "|no route found between them|mpi_err_proc_failed",
+            "|no route found between them|mpi_err_proc_failed|collective ops is aborted by",
             unless="address already in use|eaddrinuse|failed to listen"),
 
     Pattern(Kind.CRASH, Weight.ABORT,

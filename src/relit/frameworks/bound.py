@@ -23,11 +23,13 @@ class BoundStack(Stack):
     @contextlib.contextmanager
     def joining(self) -> Iterator[None]:
         """Surround the library's own rendezvous, which nothing can interrupt, so all ranks meet first."""
-        if not self.joined:
-            self.rank.meet(WORLD, self.rank.place.world_size, JOIN_TIMEOUT_S, bind=True)
-            self.joined = True
+        self.meet()
+        self.joined = True
         with self.rank.uncounted(), sigterm_kept():
             yield
+
+    def meet(self) -> None:
+        self.rank.meet(WORLD, self.rank.place.world_size, JOIN_TIMEOUT_S, bind=True)
 
     def release(self, blocked_s: float) -> bool:
         return not self.joined or blocked_s < _PATIENCE_S

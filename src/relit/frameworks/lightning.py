@@ -13,6 +13,7 @@ from relit.frameworks.patching import Function, intercept
 
 class LightningStack(Stack):
     package = "lightning"
+    trainer_package = "lightning.pytorch"
 
     def __init__(self, rank: RankServices) -> None:
         super().__init__(rank)
@@ -20,6 +21,10 @@ class LightningStack(Stack):
         for name in ("Trainer", "Fabric"):
             if launcher := getattr(sys.modules[self.package], name, None):
                 intercept(launcher, "__init__", self._span_gang)
+        signals = sys.modules.get(f"{self.trainer_package}.trainer.connectors.signal_connector")
+        connector = getattr(signals, "_SignalConnector", None)
+        if hasattr(connector, "_sigterm_notifier_fn"):
+            intercept(connector, "_sigterm_notifier_fn", _note_sigterm)
 
     def begin_call(self, intact: bool) -> None:
         # It is read at import, which may have been in the template, or under another number.
@@ -34,5 +39,10 @@ class LightningStack(Stack):
         original(*args, **kwargs)
 
 
+def _note_sigterm(original: Function, connector: Any, *_: object) -> None:
+    """Lightning's handler also starts a broadcast, which hangs unless every rank was signalled."""
+    connector.received_sigterm = True
+
+
 class PyTorchLightningStack(LightningStack):
-    package = "pytorch_lightning"
+    package = trainer_package = "pytorch_lightning"

@@ -34,6 +34,16 @@ def intercept(owner: object, name: str, replacement: Function) -> None:
 
 
 @contextlib.contextmanager
+def intercepted(owner: object, name: str, replacement: Function) -> Iterator[None]:
+    original = vars(owner)[name]
+    intercept(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
 def sigterm_kept() -> Iterator[None]:
     """Take SIGTERM back from a library that claims it, or a pre-emption would go unnoticed."""
     handler = signal.getsignal(signal.SIGTERM)
