@@ -46,8 +46,9 @@ class Gang:
         self.check_training(**kwargs)
         before = self.pids()
         with pytest.raises(relit.OutOfMemory) as caught:
-            self.apply(self._function, on_rank_1=too_big, **kwargs)
-        assert caught.value.fault.rank == 1
+            self.apply(slow_to_leave, self._function, on_rank_1=too_big, **kwargs)
+        assert (caught.value.fault.rank, caught.value.fault.kind) == (1, "host_oom")
+        assert {other.kind for other in caught.value.others} <= {"peer_failure"}, caught.value.others
         self.check_training(**kwargs)
         assert [pid in before for pid in self.pids()] == [keeps_processes] * len(before)
 
@@ -55,22 +56,22 @@ class Gang:
         with pytest.raises(relit.WorkerLost, match="SIGKILL") as caught:
             self.apply(signalled_in, self._function, rank, signal.SIGKILL, **kwargs)
         assert caught.value.fault.rank == rank
-        self.check_training()
+        self.check_training(steps=2)
 
     def check_preemption(self, **kwargs):
         with pytest.raises(relit.Preempted) as caught:
             self.apply(signalled_in, self._function, 1, signal.SIGTERM, **kwargs)
         assert caught.value.fault.rank == 1
-        self.check_training()
+        self.check_training(steps=2)
 
     def check_loss_between_calls(self):
-        self.check_training()
+        self.check_training(steps=1)
         victim = psutil.Process(self.pids()[1])
         victim.kill()
         # A call that is sent before the death is known fails, as it should.
         victim.wait(30)
         time.sleep(0.5)
-        self.check_training()
+        self.check_training(steps=1)
 
     def check_batch_size(self, *, start, most, kwargs=None, **options):
         search = relit.find_batch_size(self.train, kwargs=kwargs, start=start, **options)
@@ -80,14 +81,21 @@ class Gang:
         return search
 
 
+def slow_to_leave(train, **kwargs):
+    """Whatever the library tells the peers of rank 1's error, they get to report it first."""
+    try:
+        return train(**kwargs)
+    finally:
+        time.sleep(0.3 * relit.context().rank)
+
+
 def signalled_in(train, rank, number, **kwargs):
-    """Train once, so that the library is fully started, and then be signalled while training again."""
-    train(**kwargs)
+    """Train once, so that the library is fully started, and then be signalled in a long run."""
+    began_at = time.monotonic()
+    train(steps=1, **kwargs)
     if relit.context().rank == rank:
-        threading.Timer(0.2, os.kill, (os.getpid(), number)).start()
-    deadline = time.monotonic() + 60
-    while time.monotonic() < deadline:
-        train(**kwargs)
+        threading.Timer(time.monotonic() - began_at + 0.2, os.kill, (os.getpid(), number)).start()
+    train(batch_size=1, steps=200_000, **kwargs)
 
 
 def check_synchronised(results, ranks=2):
@@ -110,7 +118,10 @@ def nothing_left():
 
 @contextlib.contextmanager
 def gang_of(train, framework, *, workers=2, num_proc=None, **resources):
-    compute = relit.Compute(**{"cpus": 1, **resources}).distribute(framework, workers, num_proc=num_proc)
+    # A pre-emption that is only noticed at the end of the grace period fails its test's deadline.
+    compute = relit.Compute(**{"cpus": 1, "grace_period": 3600, **resources}).distribute(
+        framework, workers, num_proc=num_proc
+    )
     with nothing_left() as note:
         gang = Gang(train, compute)
         try:

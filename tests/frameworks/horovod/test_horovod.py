@@ -67,7 +67,7 @@ def test_an_optimizer_kept_on_an_instance_trains_on_in_step_after_a_fault(gang):
 
 
 def test_find_batch_size(gang):
-    gang.check_batch_size(start=512, most=12288)
+    gang.check_batch_size(start=1024, most=12288, multiple_of=1024)
 
 
 def test_the_example_runs():
