@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import types
 
 import torch
 import torch.distributed as dist
@@ -65,6 +66,15 @@ def train_and_tidy(batch_size, error=None):
         if not (error and dist.get_rank() == 1):
             dist.barrier()
         dist.destroy_process_group()
+
+
+def with_compiled_step(batch_size):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    compiled = types.SimpleNamespace(
+        step=torch.compile(lambda: optimizer.step(), backend="eager"), zero_grad=optimizer.zero_grad
+    )
+    loop(model, compiled, batch_size)
 
 
 def fail(error):

@@ -1,5 +1,9 @@
 """`find_batch_size` on real training: where a probe ends, and what it leaves."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 
 import relit
@@ -98,6 +102,14 @@ def test_a_method_keeps_its_instance_and_its_ddp_wrapper(compute, run):
 
 
 @pytest.mark.slow
+def test_a_compiled_optimizer_step_with_no_memory_limit(capsys):
+    with relit.fn(work.run).to(relit.Compute(cpus=0.5)) as run:
+        search(run, training.with_compiled_step, limit=32)
+        assert run(training.steps_taken) == [3]
+    assert "Dynamo does not know how to trace" not in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_torch_that_is_first_imported_inside_the_probe():
     def train(batch_size):
         import torch
@@ -138,3 +150,12 @@ def test_with_nccl():
             range(min(2, support.gpu_count()))
         )
         train(found.batch_size, steps=5)
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs(tmp_path):
+    options = ["--no-peers", "--memory=32Mi", "--models=quadratic", f"--json={tmp_path / 'out.json'}"]
+    command = [sys.executable, "-m", "benchmarks.batch_size", *options]
+    subprocess.run(command, cwd=support.ROOT, env=support.program_environment(), timeout=150, check=True)
+    result = json.loads((tmp_path / "out.json").read_text())["quadratic"]
+    assert result["finders"]["relit"]["size"] == pytest.approx(result["edge"], rel=0.06)

@@ -13,13 +13,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from relit.frameworks.base import AfterStep
 
+_wrapper = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+#: The file and name of the function that torch puts around every optimizer's `step`.
+_STEP = (_wrapper.co_filename, _wrapper.co_name)
+
 
 @contextlib.contextmanager
 def watch_steps(after_step: AfterStep) -> Iterator[None]:
     def hook(optimizer: Any, *_: object) -> None:
         # A step inside another, as in ZeroRedundancyOptimizer, comes before that one's collectives.
-        step = sys._getframe(1)
-        if any(frame.f_code is step.f_code for frame, _ in traceback.walk_stack(step.f_back)):
+        callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+        if sum((code.co_filename, code.co_name) == _STEP for code in callers) > 1:
             return
         for device in _used_devices():
             torch.cuda.synchronize(device)
@@ -30,7 +34,9 @@ def watch_steps(after_step: AfterStep) -> Iterator[None]:
         torch.cuda.empty_cache()
     for device in _used_devices():
         torch.cuda.reset_peak_memory_stats(device)
-    with register_optimizer_step_post_hook(hook):
+    # A compiled step would trace the hook. The public torch.compiler.disable imports the compiler at once.
+    spared = getattr(torch, "_disable_dynamo", lambda function: function)(hook)
+    with register_optimizer_step_post_hook(spared):
         yield
 
 
