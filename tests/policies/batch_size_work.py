@@ -11,7 +11,9 @@ import time
 import psutil
 
 import relit
-from relit.rank import reserve
+from relit.rank import memory, reserve
+
+PINS = []
 
 
 def run(function, **kwargs):
@@ -67,6 +69,22 @@ for _ in range({batch_size}):
 time.sleep({300 if batch_size > 100 else 0})
 """
     subprocess.run([sys.executable, "-S", "-c", source], check=True)
+
+
+def leave_a_hole(size_bytes, error=None):
+    """What glibc does when a mapping only just fails: a large block in the heap, and small ones after it."""
+    mallopt, most_mappings = ctypes.CDLL(None).mallopt, -4
+    mallopt(most_mappings, 0)
+    block = bytearray(size_bytes)
+    mallopt(most_mappings, 65536)
+    PINS.extend(bytearray(60_000) for _ in range(30))
+    del block
+    if error:
+        raise error
+
+
+def used_bytes():
+    return memory.used_bytes()
 
 
 def children():

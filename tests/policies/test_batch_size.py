@@ -1,5 +1,6 @@
 """`find_batch_size` on real gangs, with real limits. These ranks need no torch."""
 
+import contextlib
 import json
 import resource
 from xml.etree import ElementTree
@@ -131,6 +132,16 @@ def test_with_no_limit_it_sets_a_safe_one_for_the_probes_alone():
         assert found.batch_size == 64
         assert "stopped when the machine had less than 19.2 MiB free" in found.probes[1].fault.message
         assert run(work.children) == [[], []] and run(work.state) == before
+
+
+@pytest.mark.parametrize("error", [None, KeyError])
+def test_a_block_freed_in_the_middle_of_the_heap_goes_back_to_the_budget(run, error):
+    before = run(work.used_bytes)[0]
+    with pytest.raises(error) if error else contextlib.nullcontext():
+        run(work.leave_a_hole, size_bytes=LIMIT // 2, error=error)
+    assert run(work.used_bytes)[0] - before < LIMIT / 16
+    run(work.hold, batch_size=LIMIT // 1000)
+    assert [bool(attempt.fault) for attempt in run.attempts] == [True, False], "the limit must not have grown"
 
 
 def test_a_pool_of_workers():

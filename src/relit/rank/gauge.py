@@ -70,6 +70,7 @@ def lend_limit(request: Message, sharers: int, undo: contextlib.ExitStack) -> No
 
     def note_what_is_left_behind() -> None:
         gc.collect()
+        memory.plug_heap_holes()
         loan.spent_bytes = max(0, memory.used_bytes())
 
     undo.callback(note_what_is_left_behind)

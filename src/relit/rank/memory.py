@@ -18,12 +18,21 @@ from collections.abc import Callable, Iterator
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
+_SMALLEST_HOLE_BYTES = 1 << 20
+
+_libc = ctypes.CDLL(None)
+_libc.sbrk.restype = _libc.malloc.restype = ctypes.c_void_p
+_libc.sbrk.argtypes, _libc.malloc.argtypes = [ctypes.c_ssize_t], [ctypes.c_size_t]
+_libc.free.argtypes = [ctypes.c_void_p]
 
 _lock = threading.RLock()
 _budget_bytes: int | None = None
 _baseline_bytes = 0
 _lifts = 0
 _lent = False
+#: Where the heap ended when it was last looked at.
+_heap_end = 0
+_retired_bytes = 0
 
 
 def status_bytes(field: str) -> int:
@@ -54,20 +63,45 @@ def returning_freed_memory() -> Iterator[None]:
 
 def _tune_malloc(settings: dict[int, int]) -> None:
     with contextlib.suppress(AttributeError):  # musl has no mallopt, and needs none
-        mallopt = ctypes.CDLL(None).mallopt
+        mallopt = _libc.mallopt
         for setting, value in settings.items():
             mallopt(setting, value)
 
 
+def plug_heap_holes() -> None:
+    """Give the budget back the large blocks that were freed in the middle of the heap.
+
+    When a mapping only just fails, glibc takes the block from the heap instead. Small objects then pin the
+    heap's end, and the block would count for ever. So its pages are released, and its addresses retired.
+    """
+    global _heap_end, _retired_bytes
+    if _budget_bytes is None or _libc.sbrk(0) - _heap_end < _SMALLEST_HOLE_BYTES:
+        return
+    with unlimited(), contextlib.suppress(AttributeError):  # musl has neither the habit nor malloc_trim
+        _libc.malloc_trim(0)
+        end = _libc.sbrk(0)
+        size_bytes = grown_bytes = end - _heap_end
+        _heap_end = end
+        # The kernel refuses to fork a process whose heap is larger than the machine, so this has an end.
+        while size_bytes >= _SMALLEST_HOLE_BYTES // 8 and _retired_bytes < 4 * _budget_bytes:
+            address = _libc.malloc(size_bytes)
+            if address and end - grown_bytes - _SMALLEST_HOLE_BYTES <= address <= end - size_bytes:
+                _move_baseline(size_bytes)
+                _retired_bytes += size_bytes
+            else:
+                _libc.free(address)
+                size_bytes //= 2
+
+
 def set_limit(budget_bytes: int | None) -> None:
     """Allow `budget_bytes` on top of what the process holds now, or remove the limit."""
-    global _budget_bytes, _baseline_bytes
+    global _budget_bytes, _baseline_bytes, _heap_end
     with _lock:
         if budget_bytes is not None:
             return_freed_memory()
             for name, value in cache_variables(budget_bytes).items():
                 os.environ.setdefault(name, value)
-            _baseline_bytes = status_bytes("VmData")
+            _baseline_bytes, _heap_end = status_bytes("VmData"), _libc.sbrk(0)
         _budget_bytes = budget_bytes
         _apply()
 
@@ -75,8 +109,9 @@ def set_limit(budget_bytes: int | None) -> None:
 @contextlib.contextmanager
 def lent_limit(budget_bytes: int, spent_bytes: int) -> Iterator[None]:
     """A limit for the length of a block, in a process that has none. `spent_bytes` of it are held already."""
-    global _budget_bytes, _baseline_bytes, _lent
+    global _budget_bytes, _baseline_bytes, _lent, _heap_end
     with _lock:
+        _heap_end = _libc.sbrk(0)
         _budget_bytes, _baseline_bytes, _lent = budget_bytes, status_bytes("VmData") - spent_bytes, True
         _apply()
     try:

@@ -170,6 +170,7 @@ class RankProcess:
         self._main.send(reply, chunks)
         if reply["type"] == "returned":
             del chunks
+            memory.plug_heap_holes()
             with self._watchdog.within(_TIDYING_S):
                 for stack in self._stacks.active:
                     stack.end_call()
@@ -182,6 +183,7 @@ class RankProcess:
         try:
             with memory.unlimited():
                 gc.collect()
+                memory.plug_heap_holes()
                 return all(stack.reset() for stack in reversed(self._stacks.active))
         except Exception:
             traceback.print_exc()
