@@ -46,9 +46,9 @@ def main():
     compute = relit.Compute(cpus=0.5, grace_period=30).distribute("pytorch", workers=2)
 
     with relit.fn(train).to(compute, recovery=relit.Recovery()) as train_ddp:
-        weights = train_ddp(steps=500, signals=[signal.SIGTERM, signal.SIGKILL])
+        weights = train_ddp(steps=200, signals=[signal.SIGTERM, signal.SIGKILL])
         print("attempts:", *(each.fault.kind if each.fault else "finished" for each in train_ddp.attempts))
-        print("same weights as an undisturbed run:", weights == train_ddp(steps=500))
+        print("same weights as an undisturbed run:", weights == train_ddp(steps=200))
 
 
 if __name__ == "__main__":

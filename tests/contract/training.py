@@ -176,6 +176,17 @@ def count_without_group():
     return state.step
 
 
+def fail_with_a_part_that_blocks():
+    join()
+    model = nn.Linear(1, 1)
+    state = TrainState(model=model, snapshot_every=100)
+    for _ in range(2):
+        state.commit()
+    model.register_state_dict_pre_hook(lambda *_: time.sleep(300))
+    strike({0: (0, 0, "raise")}, 0)
+    time.sleep(300)
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __init__(self, rank):
         self.rank, self.position = rank, 0

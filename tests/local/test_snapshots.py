@@ -1,5 +1,7 @@
 """Where snapshots are kept, and what happens when there is nowhere."""
 
+import concurrent.futures
+import dataclasses
 import os
 
 import pytest
@@ -74,6 +76,32 @@ def test_an_instance_whose_snapshot_is_lost_is_not_rebuilt_in_silence(run, compu
         with pytest.raises(relit.StateLost, match="restart_procs=True"):
             trainer.step()
     assert trainer.step(restart_procs=True) == [0, 0]
+
+
+@slow
+def test_the_last_host_may_be_preempted_while_there_is_no_lead(monkeypatch):
+    compute = Site().compute(grace_period=12).distribute("pytorch", workers=2)
+    with relit.fn(training.count).to(compute) as count, concurrent.futures.ThreadPoolExecutor() as pool:
+        count(4, name="outlives both")
+        gang = count._binding.gang
+        poll, last = gang.allocation.poll, gang.allocation.agents[1]
+        with monkeypatch.context() as patch:
+            # As a scheduler that has no room, and lists a host until it has gone.
+            listed = gang.plan.hosts[1:]
+            patch.setattr(gang.allocation, "poll", lambda: dataclasses.replace(poll(), hosts=listed))
+            Site().lose(count, 0)
+            support.wait_until(lambda: gang.lost, "the loss to be seen")
+            call = pool.submit(count, 5, name="outlives both")
+            support.wait_until(lambda: gang.line is None, "the client to be waiting for a worker")
+            Site().preempt(count, 1)
+            support.wait_until(lambda: not last.is_running(), "the last host to go")
+        assert call.result(120) == [(4, 5)] * 2
+
+
+@slow
+def test_an_error_is_raised_though_saving_its_last_commit_blocks(run):
+    with pytest.raises(ValueError, match="struck"):
+        run(training.fail_with_a_part_that_blocks)
 
 
 @slow

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -12,6 +14,7 @@ from relit.faults.kubetorch import ResourceNotAvailableError
 from relit.gang.line import Line
 from relit.gang.snapshots import FAILURES, Stash
 from relit.wire.peer import RequestFailed
+from relit.wire.plan import Host
 from relit.wire.snapshots import call_owner
 
 if TYPE_CHECKING:
@@ -27,20 +30,27 @@ class Custody:
         #: The hosts of the present plan that have nothing more to give.
         self.seen_to: set[str] = set()
         self._gang = gang
+        self._look_at = 0.0
         #: Calls whose snapshots may not have been freed on every host.
         self._unfreed: list[str] = []
 
     def rescue(self, unwanted: Collection[str] = ()) -> None:
         """Take what is held only by hosts that are leaving, or `unwanted`."""
-        gang, lost = self._gang, dict(self._gang.lost)
-        gone = self.seen_to | {host for host, fault in lost.items() if fault.kind == Kind.CRASH}
-        hosts = [host for host in gang.plan.hosts if host.id not in gone]
-        going = {host.id for host in hosts if host.id in lost or host.id in unwanted}
+        gang, hosts = self._gang, self._hosts_left()
+        going = {host.id for host in hosts if host.id in gang.lost or host.id in unwanted}
         if going and not gang.ended:
             idle = not (gang.line and gang.line.waiting)
             self.stash.rescue(gang.allocation, hosts, going)
             if idle:
                 self.seen_to |= going
+
+    def watch(self, present: Collection[str]) -> None:
+        """While waiting for workers. With no lead, nobody would tell of another host's notice."""
+        gang = self._gang
+        self.rescue({host.id for host in gang.plan.hosts if host.id not in present})
+        if gang.line is None and time.monotonic() >= self._look_at:
+            found = self.stash.rescue(gang.allocation, self._hosts_left(), ())
+            self._look_at = time.monotonic() + max(1.0, gang.spec.grace_period_s / 6) if found else math.inf
 
     def rescue_if_idle(self) -> None:
         """A running call first has to stop and save, and whoever waits for it does the rescue then."""
@@ -81,6 +91,7 @@ class Custody:
         if delivering:
             self.stash = Stash()
         self.seen_to.clear()
+        self._look_at = 0.0
 
     def free(self, call_id: str) -> None:
         """Let go of the snapshots of a call that has ended."""
@@ -89,6 +100,10 @@ class Custody:
             self._unfreed.append(call_id)
         if self._gang.line and not self._gang.ended:
             _free(self._gang.line, call_id)
+
+    def _hosts_left(self) -> list[Host]:
+        crashed = {host for host, fault in dict(self._gang.lost).items() if fault.kind == Kind.CRASH}
+        return [host for host in self._gang.plan.hosts if host.id not in self.seen_to | crashed]
 
 
 def _free(line: Line, call_id: str) -> None:

@@ -335,7 +335,7 @@ class Gang:
     def _while_waiting(self, hosts: list[Host], waited_s: float) -> None:
         self._check_alive()
         self.mustered = sum(len(host.workers) for host in hosts)
-        self.snapshots.rescue({host.id for host in self._plan.hosts} - {host.id for host in hosts})
+        self.snapshots.watch({host.id for host in hosts})
         known = {host.id for host in self._plan.hosts} if self.line and not self.line.ended else set()
         for host in hosts if waited_s > _HOLD_AFTER_S else ():
             if host.id not in known and host.id not in self._held:

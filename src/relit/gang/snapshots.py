@@ -55,12 +55,16 @@ class Stash:
     def __bool__(self) -> bool:
         return self._store.is_needed
 
-    def rescue(self, allocation: Allocation, hosts: Sequence[Host], going: Collection[str]) -> None:
-        """See that the newest snapshots outlive the hosts that are `going`, and then let those go."""
+    def rescue(self, allocation: Allocation, hosts: Sequence[Host], going: Collection[str]) -> bool:
+        """See that the newest snapshots outlive the hosts that are leaving, and then let those go.
+
+        Where none is known to be `going`, all are asked. Returns whether there may be any snapshots.
+        """
         try:
-            wait_for(self._rescue(allocation, hosts, going, strict=False), None)
+            return wait_for(self._rescue(allocation, hosts, going, strict=False), None)
         except FAILURES as error:
             notice(f"A snapshot could not be fetched from a host that is leaving: {error}")
+            return True
 
     def take_all(self, allocation: Allocation, hosts: Sequence[Host]) -> None:
         """Raises one of FAILURES unless it has them all."""
@@ -74,7 +78,7 @@ class Stash:
 
     async def _rescue(
         self, allocation: Allocation, hosts: Sequence[Host], going: Collection[str], *, strict: bool
-    ) -> None:
+    ) -> bool:
         async with self._busy, contextlib.AsyncExitStack() as stack:
 
             async def visit(chosen: list[Host]) -> list[_Visit]:
@@ -87,11 +91,12 @@ class Stash:
                 return [each for each, error in zip(visits, errors, strict=True) if not error]
 
             visits = await visit([host for host in hosts if host.id in going])
-            if any(each.labels for each in visits):
+            if not going or any(each.labels for each in visits):
                 visits += await visit([host for host in hosts if host.id not in going])
             leavers = [each for each in visits if each.leaving or each.host.id in going]
             await self._move(leavers, [each for each in visits if each not in leavers])
             await asyncio.gather(*(each.ask("release") for each in leavers), return_exceptions=True)
+            return any(each.labels for each in visits)
 
     async def _move(self, leavers: list[_Visit], stayers: list[_Visit]) -> None:
         kept = set(self._store.labels()).union(*(each.labels for each in stayers))

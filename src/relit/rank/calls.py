@@ -170,7 +170,8 @@ class Calls:
             return _finish(function(*args, **kwargs))
         finally:
             while attempt.at_end:
-                attempt.at_end.pop()(sys.exc_info()[1])
+                with self._link.cleaning_up():
+                    attempt.at_end.pop()(sys.exc_info()[1])
 
 
 def flush_output() -> None:

@@ -7,6 +7,7 @@ import os
 import queue
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,6 +80,8 @@ class Link:
         self.resets = 0
         #: Run before each call that the whole gang's main threads take part in.
         self.before_call: list[Callable[[Attempt], None]] = []
+        #: Around work that follows an error: if it blocks, the error is reported without waiting for it.
+        self.cleaning_up: Callable[[], AbstractContextManager[None]] = nullcontext
         #: By call id.
         self.attempts: dict[str | None, Attempt] = {}
         self._channel = channel

@@ -79,6 +79,7 @@ class RankProcess:
             self.spec.layout.max_threads_per_proc, "relit-side", initializer=memory.exempt_thread_stack
         )
         self._watcher = Watcher(self._interrupts, self._release, self._give_up, self._report_stuck)
+        self._link.cleaning_up = self._watcher.cleaning_up
         self._listen()
         if limit_bytes:
             memory.cache_thread_stacks()

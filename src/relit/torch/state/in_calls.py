@@ -18,7 +18,7 @@ import weakref
 from relit.rank import host, memory
 from relit.rank.context import context
 from relit.torch.state import group
-from relit.torch.state.errors import CheckpointError, log
+from relit.torch.state.errors import log
 from relit.torch.state.keeper import Keeper
 from relit.torch.state.on_gang import Ledger, OnGang, instance_owner
 from relit.torch.state.options import Options
@@ -137,7 +137,7 @@ def _end(attempt_id: str, error: BaseException | None) -> None:
         for keeper in ours:
             try:
                 keeper.finish(error is None)
-            except CheckpointError as problem:
+            except Exception as problem:  # it must not hide the call's own error
                 if error is None:
                     raise
                 log.error("relit: the last commit was not saved. %s", problem)
