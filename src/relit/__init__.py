@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from relit.policies.sweep import Trial as Trial
     from relit.policies.sweep import sweep as sweep
     from relit.rank.context import context as context
+    from relit.reports.writing import report as report
 
 #: One line for each module, so that additions do not collide.
 _NAMES = {
@@ -86,6 +87,7 @@ _NAMES = {
     "policies.recovery": "Recovery",
     "policies.sweep": "Trial sweep",
     "rank.context": "context",
+    "reports.writing": "report",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 _MODULES = {"distributed": "api.distributed", "images": "api.images", "torch": "torch"}

@@ -9,6 +9,7 @@ from tests.kubernetes import cluster
 
 class Site:
     name = "kubernetes"
+    detach_flags = ("--client-set", "service_account_name=user")
 
     def __init__(self):
         self._folder = tempfile.TemporaryDirectory(prefix="relit-site-")

@@ -6,6 +6,7 @@ import collections
 import time
 from collections.abc import Callable
 
+from relit.agent.history import History
 from relit.wire import frames
 from relit.wire.frames import Buffer, Chunks, Message
 from relit.wire.peer import Peer
@@ -19,6 +20,7 @@ class Clients:
         #: The client that last submitted each attempt.
         self.owners: dict[str, str] = {}
         self.alone_since: float | None = time.monotonic()
+        self.history = History()
         self._on_pressure = on_pressure
         self._backlog: collections.deque[list[Buffer]] = collections.deque()
         self._backlog_bytes = 0
@@ -47,6 +49,7 @@ class Clients:
             peer.send(message)
 
     def show(self, message: Message, body: Chunks) -> None:
+        self.history.add(message, body)
         chunks = frames.encode(message, body)
         for peer in list(self.peers.values()):
             peer.send_encoded(chunks)

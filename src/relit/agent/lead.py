@@ -48,6 +48,7 @@ class Lead:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = float("inf")
         self._reading = True
+        self._committed_at: float | None = None
         #: By attempt, the name that it called.
         self._callables: dict[str, str] = {}
         #: The message of each running call that has a TrainState.
@@ -56,6 +57,10 @@ class Lead:
     @property
     def idle(self) -> bool:
         return not (self.controller.running or self.controller.queued or self._planning.locked())
+
+    @property
+    def since_commit_s(self) -> float | None:
+        return None if self._committed_at is None else time.monotonic() - self._committed_at
 
     def hear_client(self, client: str, peer: Peer, message: Message, body: memoryview) -> None:
         kind = message["type"]
@@ -222,6 +227,8 @@ class Lead:
         kind = message["type"]
         if kind == "output":
             self.clients.show(message, body)
+        elif kind == "committed":
+            self._committed_at = time.monotonic()
         if kind == "leaving":
             fault = Fault(**message["fault"])
             fault = self._locate(fault, member.ranks.start) if member.ranks else fault
@@ -256,7 +263,10 @@ class Lead:
             command = commands.popleft()
             if isinstance(command, Outcome):
                 self.active_at = time.monotonic()
-                self.clients.tell_owner(command.id, *translate.for_client(command, self._locate))
+                outcome, results = translate.for_client(command, self._locate)
+                if command.commit is not None:
+                    outcome["since_commit_s"] = self.since_commit_s
+                self.clients.tell_owner(command.id, outcome, results)
                 if command.id in self._stateful:
                     self._free_snapshots(command)
                 continue

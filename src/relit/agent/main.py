@@ -21,6 +21,8 @@ from typing import Any
 from relit.agent.children import Children, in_background
 from relit.agent.config import AgentConfig
 from relit.agent.content import Content
+from relit.agent.detached import DetachedFolder
+from relit.agent.inspection import Inspection
 from relit.agent.lead import Lead
 from relit.agent.services import Services
 from relit.agent.shell import Shell
@@ -75,6 +77,7 @@ class Agent:
         self._content = content
         self._supervisor = Supervisor(config.folder, children, content, self._services)
         self._services.register("content", content)
+        self._services.register("detached", DetachedFolder(config.folder))
         setup = self._supervisor.setup
         self._services.register("setup", setup)
         self._services.register("outputs", setup.outputs)
@@ -88,6 +91,9 @@ class Agent:
         )
         self._services.register("snapshots", self._snapshots)
         self._lead: Lead | None = None
+        self._services.register(
+            "inspection", Inspection(self._supervisor, self._services, lambda: self._lead)
+        )
         self._leader: Peer | None = None
         self._leaderless_since = time.monotonic()
         self._leaving = False
@@ -182,6 +188,9 @@ class Agent:
         if message["type"] == "service":
             peer.answer(message, self._services.serve(message, body))
         elif message["type"] == "shutdown":
+            if self._lead:
+                # Another client would otherwise take this for a fault, and ask for new workers.
+                self._lead.clients.tell_all({"type": "expired", "torn_down": True})
             self._shut_down_gang(2.0)
 
     def _serve_client(self, peer: Peer, client: str) -> None:

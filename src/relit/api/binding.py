@@ -199,7 +199,7 @@ class Binding:
             self.build(call, restart="now")
         elif call.restart_procs and self.is_class:
             self.build(call)
-        call.restart_procs = False
+        call.restart_procs = call.spends_procs
         if self._lost_state:
             raise calls.state_lost(self.name)
         if spec.layout.framework is None:

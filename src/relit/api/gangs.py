@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
+import functools
 import os
 import secrets
 import subprocess
@@ -19,6 +20,7 @@ from relit.backends.base import Backend
 from relit.gang.gang import Gang
 from relit.spec.notices import notice
 from relit.spec.spec import Spec
+from relit.system.run_folder import RunFolder
 
 #: How long a named gang lives with no call, unless the user says otherwise.
 DEFAULT_INACTIVITY_S = 3600.0
@@ -123,7 +125,21 @@ def _keep(gang: Gang) -> Gang:
         # The last to be registered runs first, and so before any library that the back end has just loaded.
         atexit.unregister(_at_exit)
         atexit.register(_at_exit)
+        _answer_onlookers(os.getpid())
     return gang
+
+
+@functools.cache
+def _answer_onlookers(pid: int) -> None:
+    """Nobody else can reach a detached program's unnamed gangs, so it answers `relit status` for them."""
+
+    def describe(stacks: bool) -> list[dict[str, Any]]:
+        for gang in running():
+            gang.events.catch_up()
+        return [gang.status(stacks=stacks) for gang in running()]
+
+    if folder := RunFolder.of_this_program():
+        threading.Thread(target=folder.answer_on, args=(describe,), name="relit-answers", daemon=True).start()
 
 
 def _let_go(gang: Gang, how: Callable[[], None]) -> None:

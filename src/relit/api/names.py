@@ -28,5 +28,11 @@ def service_name(name: str) -> str:
     return name if name.startswith(prefix) else prefix + name
 
 
+def spellings(typed: str) -> list[str]:
+    """The gangs that someone may mean by a name: their own of that name, then anyone's of that full name."""
+    clean = _clean(typed)[: 2 * LONGEST_NAME]
+    return list(dict.fromkeys([service_name(clean), clean])) if clean else []
+
+
 def _clean(name: str) -> str:
     return re.sub(r"[^a-z0-9-]", "", name.lower()).strip("-")

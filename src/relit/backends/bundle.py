@@ -55,11 +55,11 @@ main(config)
 
 
 @functools.cache
-def archive() -> bytes:
+def archive(packages: tuple[str, ...] = _PACKAGES) -> bytes:
     """A gzipped tar file of this very copy of relit. The same sources always give the same bytes."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as tar:
-        for name, path in sorted(file for package in _PACKAGES for file in _files_of(package)):
+        for name, path in sorted(file for package in packages for file in _files_of(package)):
             data = path.read_bytes()
             entry = tarfile.TarInfo(name)
             entry.size = len(data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 import os
 import pkgutil
 import sys
@@ -11,6 +12,9 @@ from typing import Any
 
 from relit.backends.base import Backend
 from relit.spec.spelling import unknown
+
+#: For a detached program: `[tool.relit]` as JSON, as it was when that was started.
+SETTINGS = "RELIT_SETTINGS"
 
 BACKENDS = {
     "local": "relit.backends.local:Local",
@@ -43,6 +47,8 @@ def choose(given: str | Backend | None) -> Backend:
 
 def project_settings() -> dict[str, Any]:
     """`[tool.relit]` from the file that RELIT_CONFIG names, else from the nearest pyproject.toml."""
+    if frozen := os.environ.get(SETTINGS):
+        return dict(json.loads(frozen))
     here = Path.cwd()
     file = next(
         (path for folder in (here, *here.parents) if (path := folder / "pyproject.toml").is_file()), None

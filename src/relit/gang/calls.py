@@ -49,6 +49,8 @@ class Call:
     #: "all", "one", "ready", or workers by number.
     workers: str | list[int] = "all"
     restart_procs: bool = False
+    #: Whether an attempt uses its processes up, so that the next needs new ones.
+    spends_procs: bool = False
     stream_logs: bool = True
     #: More fields for the ranks, such as `json` and `probe`.
     extras: Message = field(default_factory=dict)
@@ -61,6 +63,8 @@ class Call:
     attempt: int = 0
     #: The highest commit of the latest attempt.
     commit: int | None = None
+    #: When the latest attempt failed, until the next begins. The event log counts that time as lost.
+    failed_at: float | None = None
     cancelled: bool = False
     _running: tuple[Line, Waiting] | None = None
 
@@ -139,9 +143,20 @@ def _attempt(gang: Gang, name: str, call: Call, fields: Message, body: Chunks) -
         entry = plan.catalog.callables[name]
         message = {"type": "call", "attempt": _new_id(), "call": call.id, "number": call.attempt, **fields}
         message.update(name=name, recipe=entry["recipe"], instance=name if entry["is_class"] else None)
-        outcome, reply = _exchange(gang, line, call, message, body)
-        if outcome["ending"] != "workers_missing":
-            return _results(gang, name, call, outcome, reply)
+        running = gang.events.begin(name, "probe" if "probe" in fields else fields["op"], call)
+        try:
+            outcome, reply = _exchange(gang, line, call, message, body)
+            gang.events.committed(outcome.get("since_commit_s"))
+            results = (
+                None if outcome["ending"] == "workers_missing" else _results(gang, name, call, outcome, reply)
+            )
+        except BaseException as error:
+            gang.events.end(running, error)
+            raise
+        if results is not None:
+            gang.events.end(running, None)
+            return results
+        gang.events.withdraw(running)
         line = gang.mend(call.wait_s, since=plan)
     raise ServiceHealthError(f"The gang lost workers {_MENDS} times in a row before the call could start.")
 

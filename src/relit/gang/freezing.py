@@ -29,6 +29,8 @@ class Source:
     #: A folder on the workers that already has the code, and the module's name there.
     remote_dir: str | None = None
     remote_import_path: str | None = None
+    #: The user's scripts that the callable runs. They travel, with their projects.
+    scripts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,10 @@ def freeze(name: str, source: Source, init_args: Mapping[str, Any] | None, *, in
         keep(*_pickle("init_args cannot be sent to the workers", dict(init_args))) if init_args else None
     )
     sends_code = source.sync_dir is not False and source.remote_dir is None
-    own_files = [each for each in (file, script and script.file) if each and project.is_users(each)]
-    imported = {**project.imported_files(), **({script.file: script.module.name} if script else {})}
+    mains = {path: "__main__" for path in source.scripts if project.is_users(path)}
+    mains.update({script.file: script.module.name} if script else {})
+    own_files = [each for each in (file, *mains) if each and project.is_users(each)]
+    imported = {**project.imported_files(), **mains}
     roots = _roots(source, own_files, imported) if sends_code else {}
     manifests = {}
     for root, paths in roots.items():

@@ -24,9 +24,10 @@ from relit.faults.kubetorch import (
     ServiceTimeoutError,
     StartupError,
 )
-from relit.gang import outputs
+from relit.gang import outputs, survey
 from relit.gang.custody import Custody
 from relit.gang.dial import look_at
+from relit.gang.events.log import EventLog
 from relit.gang.freezing import Frozen
 from relit.gang.line import Line
 from relit.gang.logs import Logs
@@ -55,7 +56,7 @@ class GangEnded(RuntimeError):
 class Gang:
     def __init__(self, name: str, backend: Backend, allocation: Allocation, spec: Spec) -> None:
         self.name, self.backend, self.allocation, self.spec = name, backend, allocation, spec
-        self.logs = Logs()
+        self.logs, self.events = Logs(), EventLog(self)
         #: Why each host that is gone or leaving is so, until it has been discarded.
         self.lost: dict[str, Fault] = {}
         self.line: Line | None = None
@@ -94,6 +95,7 @@ class Gang:
             )
         lead, plan, leads = found
         gang = cls(name, backend, allocation, plan.spec)
+        gang.events.joined()
         gang._plan = gang.logs.screen.plan = plan
         gang.line, gang._adopted = gang._line_to(lead), leads
         return gang
@@ -125,6 +127,15 @@ class Gang:
     def running_workers(self) -> list[str]:
         hosts = [] if self.ended else self.plan.hosts
         return [worker for host in hosts if host.id not in self.lost for worker in host.workers]
+
+    def status(self, *, stacks: bool = False) -> dict[str, Any]:
+        """As `relit status` shows it. It mends nothing, and raises nothing if the lead is out of reach."""
+        found = survey.unanswered(self.plan)
+        with contextlib.suppress(OSError, RequestFailed):
+            if self.line and self.mustered is None:
+                found = self.line.request({**survey.SURVEY, "stacks": stacks}, (), 8.0)[0]
+        status = survey.describe(self.plan, found, list(self.lost))
+        return status if self._adopted else {**status, "state": "starting"}
 
     def deploy(self, spec: Spec, code: Frozen, supplies: Supplies, content: Mapping[str, Buffer]) -> None:
         """Bring the gang to a spec, with a callable's code on every host. On failure it stays as it was."""
@@ -234,6 +245,7 @@ class Gang:
         interrupt = None
         try:
             self._let_go_of_held()
+            self.events.close()
             if self.line:
                 try:
                     if shut_down:
@@ -270,11 +282,12 @@ class Gang:
 
     def _check_alive(self) -> None:
         if self.ended:
-            why = "was torn down" if self._released else "ended after its inactivity_ttl"
+            torn_down = self._released or (self.line is not None and self.line.torn_down)
+            why = "was torn down" if torn_down else "ended after its inactivity_ttl"
             raise GangEnded(f"The gang {self.name} {why}. Call .to(compute) to start it again.")
 
     def _reshape(self, wait_s: float | None, *, resize: bool) -> None:
-        failed_starts = 0
+        failed_starts, began_at, mending = 0, time.time(), bool(self._plan.hosts) and not self.is_whole
         try:
             while True:
                 if self.line:
@@ -287,7 +300,8 @@ class Gang:
                     self.mustered = None
                 newcomers = {host.id for host in hosts} - {host.id for host in self._plan.hosts}
                 try:
-                    return self._adopt(hosts)
+                    self._adopt(hosts)
+                    return self.events.reshaped(began_at, mending=mending)
                 except OSError as error:
                     faults = [self._explain(host) for host in hosts if host.id in self.lost]
                     routine = faults and (

@@ -60,6 +60,8 @@ class Line:
         self.was_away = not allocation.shares_files
         #: Whether the gang ended itself because nobody used it.
         self.expired = False
+        #: Whether it was, instead, some client that ended it.
+        self.torn_down = False
         #: Called on the I/O thread when a host is gone or leaving.
         self.on_loss: Callable[[], None] = lambda: None
         self._allocation, self._logs, self._lost = allocation, logs, lost
@@ -178,6 +180,7 @@ class Line:
             self._peer.answer(message, _use_store(message, body))
         elif kind == "expired":
             self.expired = self._closing = True
+            self.torn_down = message.get("torn_down", False)
 
     def _read_on(self) -> None:
         self._loop.call_soon_threadsafe(lambda: self._peer.set_reading(True))

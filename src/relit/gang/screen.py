@@ -23,6 +23,7 @@ _UNFINISHED_S = 1.0
 _BAR_EVERY_S = 10.0
 #: Past this many ranks, a line that several write is shown once.
 _FOLD_ABOVE = 16
+_LABEL = re.compile(r"\([^()\s]+\) \[ranks? ([\d, -]+)\] ")
 _CURSOR_MOVES = re.compile(r"\x1b\[\??\d*[A-HJKhl]")
 
 
@@ -121,6 +122,13 @@ class Screen:
         erase = f"\r{' ' * len(self._bar)}\r" if self._bar else ""
         self._bar = bar
         return erase + text + bar
+
+
+def ranks_of_line(line: str) -> list[int]:
+    """The ranks that a rendered line is labelled with."""
+    found = _LABEL.match(line)
+    spans = re.findall(r"(\d{1,5})(?:-(\d{1,5}))?", found[1]) if found else []
+    return [rank for first, last in spans for rank in range(int(first), int(last or first) + 1)]
 
 
 def _last_state(line: str) -> str:

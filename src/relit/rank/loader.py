@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import types
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any
 
 from relit.faults.errors import StateLost
@@ -23,13 +23,15 @@ from relit.wire.recipe import ACTIVE_PROJECTS, CONTENT, Manifest, ModuleRef, Rec
 
 class Loader:
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self.folder = folder
         self._sources = Sources(self._read)
         self._lock = threading.RLock()
         #: Where each project's root on the client lies on this host.
         self._homes: dict[str, str] | None = None
         self._callables: dict[str, tuple[Recipe, Any]] = {}
         self._instances: dict[str, Any] = {}
+        global active
+        active = self
 
     def refresh(self, digest: str) -> bool:
         """Take up the latest code for a callable. False says that this takes a new process."""
@@ -57,6 +59,15 @@ class Loader:
             raise TypeError(f"{method!r} is an attribute, not a method. Add a method that returns it.")
         return bound
 
+    def spec_of_file(self, name: str, client_path: str) -> ModuleSpec:
+        """How to load one of the client's files here, with the text that it had at `.to()`."""
+        path = self.locate(client_path)
+        spec = self._sources.spec_for(name, path) or importlib.util.spec_from_file_location(
+            name, path, loader=SourceFileLoader(name, path)
+        )
+        assert spec is not None
+        return spec
+
     def _callable(self, digest: str) -> tuple[Recipe, Any]:
         with self._lock, memory.uncounted():
             if digest not in self._callables:
@@ -76,7 +87,7 @@ class Loader:
             return self._callables[digest]
 
     def _take_up_projects(self) -> bool:
-        with open(os.path.join(self._folder, ACTIVE_PROJECTS)) as file:
+        with open(os.path.join(self.folder, ACTIVE_PROJECTS)) as file:
             projects = json.load(file)
         digests = {}
         for project in projects.values():
@@ -91,7 +102,7 @@ class Loader:
         self._homes = {root: project["home"] for root, project in projects.items()}
         return True
 
-    def _locate(self, path: str) -> str:
+    def locate(self, path: str) -> str:
         """Where a path of the client's lies here."""
         for root, home in sorted((self._homes or {}).items(), reverse=True):
             if path == root or path.startswith(root + "/"):
@@ -99,10 +110,10 @@ class Loader:
         return path
 
     def _prepare_imports(self, recipe: Recipe) -> None:
-        entries = [self._locate(entry) for entry in recipe.sys_path]
+        entries = [self.locate(entry) for entry in recipe.sys_path]
         sys.path[:] = dict.fromkeys([*entries, *sys.path])
         # Subprocesses of the user's code import from the project too.
-        own = [self._locate(entry) for entry in recipe.project_path]
+        own = [self.locate(entry) for entry in recipe.project_path]
         inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys([*own, *inherited])))
         sys.argv[:] = recipe.argv
@@ -126,16 +137,14 @@ class Loader:
         if reference.name in sys.modules or reference.path is None:
             module = importlib.import_module(reference.name)
         else:
-            module = self._import_file(reference.name, self._locate(reference.path))
+            module = self._import_file(reference.name, reference.path)
         if reference.is_script:
             sys.modules["__main__"] = module
         return module
 
     def _import_file(self, name: str, path: str) -> types.ModuleType:
-        spec = self._sources.spec_for(name, path) or importlib.util.spec_from_file_location(
-            name, path, loader=SourceFileLoader(name, path)
-        )
-        assert spec is not None and spec.loader is not None
+        spec = self.spec_of_file(name, path)
+        assert spec.loader is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
@@ -145,8 +154,12 @@ class Loader:
         return module
 
     def _read(self, digest: str) -> bytes:
-        with open(os.path.join(self._folder, CONTENT, digest), "rb") as file:
+        with open(os.path.join(self.folder, CONTENT, digest), "rb") as file:
             return file.read()
 
     def _unpickle(self, digest: str) -> Any:
-        return payload.loads(shared.map_private(os.path.join(self._folder, CONTENT, digest)))
+        return payload.loads(shared.map_private(os.path.join(self.folder, CONTENT, digest)))
+
+
+#: None unless this process is a rank.
+active: Loader | None = None

@@ -78,3 +78,14 @@ def format_bytes(size: float) -> str:
             return f"{size:.4g} {unit}"
         size /= 1024
     return f"{size:.4g} TiB"
+
+
+def format_seconds(seconds: float) -> str:
+    """Such as "40 ms", "7.5 s" or "2 h 5 min"."""
+    if seconds < 59.95:
+        return f"{seconds * 1000:.2g} ms" if 0 < seconds < 0.0995 else f"{seconds:.{2 + (seconds > 1)}g} s"
+    units = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+    at = next(at for at, (_, size) in enumerate(units) if round(seconds) >= size)
+    (unit, size), (smaller, smaller_size) = units[at : at + 2]
+    whole, rest = divmod(round(seconds), size)
+    return f"{whole} {unit}" + (f" {rest // smaller_size} {smaller}" if rest >= smaller_size else "")

@@ -34,6 +34,24 @@ def installed() -> list[Gpu]:
         pynvml.nvmlShutdown()
 
 
+def used_bytes(device: str) -> int | None:
+    """What all processes hold of a device, which is given as CUDA_VISIBLE_DEVICES would spell it."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            if device.isdecimal():
+                handle = pynvml.nvmlDeviceGetHandleByIndex(int(device))
+            else:
+                handle = pynvml.nvmlDeviceGetHandleByUUID(device)
+            return int(pynvml.nvmlDeviceGetMemoryInfo(handle).used)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None
+
+
 def visible(devices: Sequence[Gpu], setting: str | None) -> list[Gpu]:
     """The devices that a CUDA_VISIBLE_DEVICES of `setting` leaves, in its order.
 

@@ -41,6 +41,16 @@ def describe(pid: int) -> Process | None:
     return Process(pid, state.decode(), int(parent), int(session))
 
 
+def resident_bytes(pid: int) -> tuple[int | None, int | None]:
+    """What a process holds in main memory, and the most that it has held."""
+    try:
+        with open(f"/proc/{pid}/status", "rb") as file:
+            sizes = {name: int(kib) << 10 for name, kib in re.findall(rb"(Vm\w+):\s+(\d+)", file.read())}
+    except OSError:
+        return None, None
+    return sizes.get(b"VmRSS"), sizes.get(b"VmHWM")
+
+
 def has_mark(pid: int, name: str, value: str) -> bool:
     try:
         with open(f"/proc/{pid}/environ", "rb") as file:

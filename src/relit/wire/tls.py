@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import datetime
+import importlib.util
 import os
 import ssl
 import tempfile
 
+#: For a detached client in an image with no `cryptography`: the path of a key that was made for it.
+SPARE_KEY = "RELIT_SPARE_KEY"
+
 
 def make_key() -> str:
     """A new private key and its self-signed certificate, as one PEM text. Only the client calls this."""
+    if os.environ.get(SPARE_KEY) and importlib.util.find_spec("cryptography") is None:
+        with open(os.environ[SPARE_KEY]) as file:
+            return file.read()
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec

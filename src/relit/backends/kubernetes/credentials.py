@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import importlib
 import logging.handlers
 import os
 import ssl
@@ -15,8 +16,9 @@ from typing import Any, NamedTuple
 
 from relit.faults.errors import LaunchError
 from relit.faults.kubetorch import KubernetesCredentialsError
+from relit.system.run_folder import RunFolder
 
-_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_OWN_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,10 @@ class _Context(NamedTuple):
     proxy: str | None
 
 
-def require_libraries() -> None:
+def require_libraries(modules: tuple[str, ...] = ("kubernetes.config", "websockets.asyncio.client")) -> None:
     try:
-        import kubernetes.config  # noqa: F401
-        import websockets.asyncio.client  # noqa: F401
+        for module in modules:
+            importlib.import_module(module)
     except ImportError as error:
         raise LaunchError(
             f"The kubernetes back end needs more packages ({error}): pip install 'relit[kubernetes]'"
@@ -47,23 +49,22 @@ def require_libraries() -> None:
 
 
 def load(kubeconfig: str | None, context: str | None) -> Credentials:
-    require_libraries()
-    from kubernetes import client, config
-
     wanted = kubeconfig or os.environ.get("KUBECONFIG")
     listed = (wanted or "~/.kube/config").split(os.pathsep)
     files = [path for each in listed if os.path.isfile(path := os.path.expanduser(each))]
-    in_pod = not (files or wanted) and "KUBERNETES_SERVICE_HOST" in os.environ
-    if not files and not in_pod:
+    # A detached program may name a kubeconfig that stayed on the user's machine.
+    if not files and (not wanted or RunFolder.of_this_program()) and "KUBERNETES_SERVICE_HOST" in os.environ:
+        return _of_this_pod()
+    require_libraries()
+    from kubernetes import client, config
+
+    if not files:
         raise KubernetesCredentialsError(
             f"There is no kubeconfig at {' or '.join(listed)}. "
             "Name one with KUBECONFIG or kubeconfig_path=, or choose another back end."
         )
     found = client.Configuration()
     try:
-        if in_pod:
-            config.load_incluster_config(found)
-            return _gather(found, _Context(None, _OWN_NAMESPACE.read_text().strip(), None))
         chosen = _choose_context([_read(file) for file in files], context)
         # The library writes private keys to files, which must not outlast this moment.
         with tempfile.TemporaryDirectory(prefix="relit-key-") as folder, _logged_errors() as errors:
@@ -73,8 +74,28 @@ def load(kubeconfig: str | None, context: str | None) -> Credentials:
                 raise ValueError(errors[0].getMessage())
             return _gather(found, chosen)
     except Exception as error:  # A malformed file can raise anything.
-        source = "This pod's service account" if in_pod else f"The kubeconfig {os.pathsep.join(files)}"
+        source = f"The kubeconfig {os.pathsep.join(files)}"
         raise KubernetesCredentialsError(f"{source} cannot be used: {error}") from None
+
+
+def _of_this_pod() -> Credentials:
+    """Without the `kubernetes` package, which a detached client's image need not have."""
+    require_libraries(("urllib3", "websockets.asyncio.client"))
+    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    try:
+        token, namespace = ((_OWN_ACCOUNT / name).read_text().strip() for name in ("token", "namespace"))
+        tls = _trusting(str(_OWN_ACCOUNT / "ca.crt"))
+    except OSError as error:
+        raise KubernetesCredentialsError(f"This pod's service account cannot be used: {error}") from None
+    server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+    return Credentials(server, None, namespace, tls, None, None, {"Authorization": f"Bearer {token}"})
+
+
+def _trusting(authority: str | None) -> ssl.SSLContext:
+    tls = ssl.create_default_context(cafile=authority)
+    # Python 3.13 would refuse the certificates of many clusters that kubectl accepts.
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return tls
 
 
 def _read(file: str) -> dict[str, Any]:
@@ -129,9 +150,7 @@ def _choose_context(documents: list[dict[str, Any]], wanted: str | None) -> _Con
 def _gather(found: Any, context: _Context) -> Credentials:
     from requests.utils import get_environ_proxies, select_proxy
 
-    tls = ssl.create_default_context(cafile=found.ssl_ca_cert)
-    # Python 3.13 would refuse the certificates of many clusters that kubectl accepts.
-    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    tls = _trusting(found.ssl_ca_cert)
     if not found.verify_ssl:
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     if found.cert_file:

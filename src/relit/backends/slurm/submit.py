@@ -44,8 +44,7 @@ class Submitter:
     def _cluster(self) -> tuple[list[Node], list[Node], dict[str, dict[str, str]]]:
         """The nodes that a job is likely to get, all nodes, and the partitions."""
         nodes, partitions = commands.nodes(), commands.partitions()
-        default = next((name for name, row in partitions.items() if row.get("Default") == "YES"), None)
-        likely = sizing.candidates(self._options, nodes, os.environ.get("SBATCH_PARTITION") or default)
+        likely = sizing.candidates(self._options, nodes, default_partition(partitions))
         return likely, nodes, partitions
 
     def task(self, spec: Spec) -> Task:
@@ -88,7 +87,7 @@ class Submitter:
         with self._new_folder(spec, task, None) as files:
             flags, text = self.text(spec, workers, files, exclude)
             write_whole(files.script, text)
-            complaint = _sbatch(flags, files)
+            complaint = sbatch(flags, files)
             if (job_id := files.job_id()) is None:
                 if commands.is_outage(complaint):
                     raise OSError(complaint)
@@ -176,6 +175,11 @@ class Submitter:
             raise
 
 
+def default_partition(partitions: dict[str, dict[str, str]]) -> str | None:
+    default = next((name for name, row in partitions.items() if row.get("Default") == "YES"), None)
+    return os.environ.get("SBATCH_PARTITION") or default
+
+
 def slots_in(
     shares: Sequence[Node], taken: Sequence[Slot], task: Task, workers: int, *, spread: bool
 ) -> list[Slot] | None:
@@ -220,7 +224,7 @@ def _too_small(job_id: str, shares: list[Node], taken: list[Slot], spec: Spec, w
     )
 
 
-def _sbatch(flags: list[str], files: JobFiles) -> str:
+def sbatch(flags: list[str], files: JobFiles) -> str:
     """Returns its complaints. The flags are on the command line too, where SBATCH_ variables cannot win."""
     environment = commands.environment_without("SLURM_", "SLURMD_", "CUDA_VISIBLE_DEVICES", *_OVERRULED)
     with open(files.receipt, "wb") as receipt:

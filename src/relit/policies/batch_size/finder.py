@@ -57,6 +57,7 @@ def run_search(method: Method, arguments: Arguments, wanted: Wanted, label: str)
         extend_text(prober.error, display.nothing_fits(label, probes))
         raise prober.error
     result = BatchSizeSearch(step.batch_size, probes, step.reason, label, wanted.headroom)
+    method.binding.running_gang().events.searched(result.to_json())
     display.show_result(result)
     return result
 

@@ -1,0 +1,81 @@
+"""Keepers of detached programs on Slurm: a batch job of one CPU, which submits the gangs' own jobs."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from relit.backends.slurm import commands, script, sizing
+from relit.backends.slurm.backend import Slurm
+from relit.backends.slurm.files import JobFiles, write_whole
+from relit.backends.slurm.submit import default_partition, sbatch
+from relit.faults.errors import LaunchError
+
+_MEMORY_MIB = 4096
+#: Flags that say who may run where. The others describe the workers.
+_KEPT_FLAGS = ("--reservation", "--wckey", "--licenses", "--mail-user", "--mail-type", "--comment")
+# With its job's variables, the client would put the workers inside that job.
+_FORGET_JOB = """\
+for name in ${!SLURM_@} ${!SLURMD_@} CUDA_VISIBLE_DEVICES; do
+    case $name in SLURM_CONF | SLURM_CONF_SERVER | SLURM_JWT) ;; *) unset "$name" ;; esac
+done"""
+
+
+class SlurmKeepers:
+    def __init__(self, backend: Slurm) -> None:
+        self._backend = backend
+
+    def home(self) -> Path:
+        gangs = self._backend._home()
+        return gangs.with_name(f"{gangs.name}.detached")
+
+    def start(self, name: str, folder: Path, command: list[str], memory_bytes: int | None) -> str:
+        files, flags = JobFiles(folder), self._flags(name, folder, memory_bytes)
+        setup = [f"eval {shlex.quote(line)}" for line in self._backend.setup]
+        lines = ["#!/bin/bash", "set -e", *setup, _FORGET_JOB, f"exec {shlex.join(command)}", ""]
+        write_whole(files.script, "\n".join(lines))
+        complaint = sbatch(flags, files)
+        if (job_id := files.job_id()) is None:
+            raise LaunchError(
+                f"Slurm refused the client's job: {complaint.rstrip('.')}. It asked for {' '.join(flags)}. "
+                "Change that with --client-set, as in --client-set partition=cpu."
+            )
+        return job_id
+
+    def state(self, keeper: str) -> tuple[str, str | None]:
+        status = commands.status(keeper)
+        state = "pending" if status.waiting else "gone" if status.ending else "running"
+        return state, f"Slurm job {keeper}: {status.reason if status.waiting else status.state}"
+
+    def cancel(self, keeper: str) -> None:
+        commands.cancel([keeper])
+
+    def _flags(self, name: str, folder: Path, memory_bytes: int | None) -> list[str]:
+        options, partitions = self._backend, commands.partitions()
+        default = default_partition(partitions)
+        longest = partitions.get((options.partition or default or "").split(",")[0], {}).get("MaxTime")
+        nodes = sizing.candidates(options, commands.nodes(), default)
+        modest_mib = max(1, min([_MEMORY_MIB, *(node.memory_mib // 4 for node in nodes)]))
+        return [
+            f"--job-name=relit-{script.plain_name(name)}",
+            "--export=ALL",
+            "--ntasks=1",
+            "--cpus-per-task=1",
+            f"--mem={-(-memory_bytes >> 20) if memory_bytes else modest_mib}",
+            # It has to outlast the workers' jobs, one after another.
+            *([f"--time={longest}"] if longest and not options.time else []),
+            *options.named_flags(),
+            *options.flags,
+            f"--output={folder / 'output.log'}",
+            "--open-mode=append",
+            "--no-requeue",
+        ]
+
+
+def client_options(backend: Slurm) -> dict[str, object]:
+    """What to change in the workers' options for the client's job."""
+    return {"time": None, "constraint": None, "flags": backend.given(*_KEPT_FLAGS)}
+
+
+def keepers(backend: Slurm) -> SlurmKeepers:
+    return SlurmKeepers(backend)

@@ -1,0 +1,239 @@
+"""The checks of `relit doctor`. Each that fails says how to mend it, and those that need it are skipped."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+import relit
+from relit.api.compute import Compute
+from relit.api.image import Image
+from relit.api.remote import Fn
+from relit.cli.options import make_backend, visible_gpus
+from relit.faults.errors import RemoteError
+from relit.policies.recovery import Recovery
+from relit.rank import checkup
+from relit.spec.quantities import format_bytes, parse_seconds
+from relit.system.folders import state_folder
+
+_WORKERS = 2
+_COLLECTIVE_S = 60.0
+_LITTLE_SHARED_MEMORY = 256 << 20
+_OLDEST_TORCH = (2, 1)
+
+_ACCESS = {
+    "kubernetes": "Check that `kubectl get pods` works here, with the same kubeconfig and context.",
+    "slurm": "Run relit on a login node on which `squeue` works.",
+}
+_NETWORK = (
+    "Let the workers reach each other on all TCP ports. On hosts with several networks, name the right one "
+    "with GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    #: "ok", "warning", "failed" or "skipped".
+    state: str
+    detail: str
+    mend: str | None = None
+
+
+class Unwell(Exception):
+    def __init__(self, detail: str, mend: str, *, fatal: bool = True) -> None:
+        self.detail, self.mend, self.state = detail, mend, "failed" if fatal else "warning"
+
+
+class Checkup:
+    def __init__(
+        self,
+        backend: str | None,
+        namespace: str | None,
+        settings: tuple[str, ...],
+        gpus: int | None,
+        image: str | None,
+        launch_timeout: str,
+    ) -> None:
+        parse_seconds("--launch-timeout", launch_timeout)
+        self._choice, self._namespace, self._gpus = (backend, settings), namespace, gpus
+        self._image, self._launch_timeout = image, launch_timeout
+        self._backend: Any = None
+        self._handle = Fn(checkup.facts, sync_dir=False)
+        self._handle._binding.name = "doctor"
+        self._facts: list[dict[str, Any]] = []
+
+    def run(self) -> Iterator[Check]:
+        # Each check, the one that it needs, and how to mend an error that does not say so itself.
+        steps: list[tuple[str, str | None, Callable[[], str], Callable[[], str]]] = [
+            ("client", None, self._client, lambda: "Set XDG_STATE_HOME to a folder that you can write to."),
+            (
+                "settings",
+                None,
+                self._settings,
+                lambda: "Correct that flag, or [tool.relit] in pyproject.toml.",
+            ),
+            ("access", "settings", self._access, lambda: _ACCESS.get(self._backend.name, "Start it.")),
+            ("permissions", "access", self._permissions, lambda: "Ask the cluster's administrator for them."),
+            ("workers", "permissions", self._workers, lambda: "Change the request with --set or --image."),
+            ("versions", "workers", self._versions, str),
+            ("gpus", "workers", self._devices, str),
+            ("shared memory", "workers", self._shared_memory, str),
+            ("all-reduce", "versions", self._all_reduce, lambda: _NETWORK),
+        ]
+        passed: set[str | None] = {None}
+        try:
+            for name, needs, step, mend in steps:
+                check = (
+                    _try(name, step, mend)
+                    if needs in passed
+                    else Check(name, "skipped", f"It needs {needs}.")
+                )
+                passed.update([name] if check.state in ("ok", "warning") else [])
+                yield check
+        finally:
+            if self._handle._binding.gang:
+                self._handle.teardown()
+
+    @property
+    def _compute(self) -> Compute:
+        return Compute(
+            gpus=self._gpus,
+            image=Image(image_id=self._image) if self._image else None,
+            namespace=self._namespace,
+            launch_timeout=self._launch_timeout,
+            backend=self._backend,
+            # A torch that is missing or broken is then a finding, and not a failed launch.
+            preload=[],
+        ).distribute("pytorch", workers=_WORKERS, num_proc=1)
+
+    def _client(self) -> str:
+        state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=state_folder()).close()
+        return f"relit {relit.__version__} on Python {platform.python_version()}, with {state_folder()}"
+
+    def _settings(self) -> str:
+        self._backend = make_backend(*self._choice)
+        if self._gpus is None and self._backend.name == "local":
+            self._gpus = int(visible_gpus() >= _WORKERS)
+        return f"the {self._backend.name} back end"
+
+    def _access(self) -> str:
+        gangs = self._backend.lasting_gangs(self._compute.spec().cluster)
+        return f"it answers, and has {len(gangs)} named gang(s)"
+
+    def _permissions(self) -> str:
+        self._backend.open("doctor", self._compute.spec()).release()
+        return "nothing stands in the way of a launch"
+
+    def _workers(self) -> str:
+        began_at = time.monotonic()
+        self._handle.to(self._compute, recovery=Recovery(restarts=0, hang_timeout=600))
+        took_s, plan = time.monotonic() - began_at, self._handle._binding.running_gang().plan
+        self._facts = self._handle()
+        machines = ", ".join(dict.fromkeys(host.name for host in plan.hosts))
+        return f"{plan.workers} started in {took_s:.1f} s, on {machines}"
+
+    def _versions(self) -> str:
+        for each in self._facts:
+            if each["torch"] is None:
+                raise Unwell(
+                    f"The workers cannot import PyTorch: {each['torch_error']}",
+                    "pip install torch, or on a cluster name an image that has it, with --image.",
+                )
+        found = sorted({f"Python {each['python']} and PyTorch {each['torch']}" for each in self._facts})
+        python, torch = self._facts[0]["python"], self._facts[0]["torch"]
+        if len(found) > 1:
+            raise Unwell(
+                f"The workers differ: {'; '.join(found)}.", "Give all the same image or environment."
+            )
+        if tuple(map(int, _minor(torch).split("."))) < _OLDEST_TORCH:
+            raise Unwell(f"The workers have PyTorch {torch}.", "Use PyTorch 2.1 or newer.")
+        if _minor(python) != _minor(platform.python_version()):
+            raise Unwell(
+                f"The workers have {found[0]}, and this is Python {platform.python_version()}.",
+                "Use one minor version on both sides, or define callables at the top level of a module.",
+                fatal=False,
+            )
+        if (own := _installed("torch")) and _minor(own) != _minor(torch):
+            raise Unwell(
+                f"The workers have {found[0]}, and this machine has PyTorch {own}.",
+                "Use one version on both sides, or pass and return only plain values and tensors.",
+                fatal=False,
+            )
+        return f"{found[0]} on the workers"
+
+    def _devices(self) -> str:
+        if not self._gpus:
+            here = f", and {visible_gpus()} can be seen here" * (self._backend.name == "local")
+            return f"none was asked for{here}. --gpus 1 checks them"
+        for rank, each in enumerate(self._facts):
+            if each["gpus"] < self._gpus:
+                raise Unwell(
+                    f"Worker {rank} was to get {self._gpus} GPU(s), and its driver shows {each['gpus']}.",
+                    "Check nvidia-smi on that machine, and in a container the NVIDIA runtime.",
+                )
+            if each["torch"] and each["cuda_devices"] < self._gpus:
+                raise Unwell(
+                    f"Worker {rank} has a GPU that PyTorch {each['torch']} cannot use.",
+                    "Install a build of PyTorch for CUDA that this driver supports.",
+                )
+        return f"each worker has {self._gpus}"
+
+    def _shared_memory(self) -> str:
+        least = min(each["shared_memory_bytes"] or 0 for each in self._facts)
+        if 0 < least < _LITTLE_SHARED_MEMORY:
+            raise Unwell(
+                f"/dev/shm has only {format_bytes(least)}, which DataLoader workers can fill.",
+                "Enlarge it: --shm-size in Docker, or --shared-memory-limit for a pod.",
+                fatal=False,
+            )
+        return f"/dev/shm has {format_bytes(least)}" if least else "there is no /dev/shm to fill"
+
+    def _all_reduce(self) -> str:
+        handle, compute = Fn(checkup.all_reduce, sync_dir=False), self._handle.compute
+        assert compute
+        handle.to(compute, recovery=Recovery(restarts=0, hang_timeout=2 * _COLLECTIVE_S))
+        results, expected = handle(bool(self._gpus), _COLLECTIVE_S), _WORKERS * (_WORKERS + 1) / 2
+        if any(each["sums"] != [expected] for each in results):
+            raise Unwell(
+                f"It gave {[each['sums'][:4] for each in results]}, and every value should be {expected:g}.",
+                "Data is being damaged on the way. Give this message to whoever runs the cluster.",
+            )
+        return f"right on both workers, over {results[0]['backend']}"
+
+
+def _try(name: str, step: Callable[[], str], mend: Callable[[], str]) -> Check:
+    try:
+        return Check(name, "ok", step())
+    except Unwell as found:
+        return Check(name, found.state, found.detail, found.mend)
+    except RemoteError as error:
+        return Check(name, "failed", error.fault.message or str(error), mend() or error.fault.advice)
+    except (
+        RuntimeError,
+        OSError,
+        ValueError,
+        TypeError,
+        click.UsageError,
+        relit.VersionMismatchError,
+    ) as error:
+        return Check(name, "failed", str(error), mend())
+
+
+def _minor(version: str) -> str:
+    return ".".join(version.split(".")[:2])
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,115 @@
+"""What all commands share: exit codes, errors in one line, JSON, tables, and the choice of back end."""
+
+from __future__ import annotations
+
+import enum
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: All of C0 and C1 but the tab and the line feed. A log must not be able to drive the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_COLOURS = {
+    **dict.fromkeys(("running", "idle", "succeeded", "ok"), "green"),
+    **dict.fromkeys(("pending", "starting", "degraded", "stopped", "warning"), "yellow"),
+    **dict.fromkeys(("failed", "lost", "silent", "unreachable"), "red"),
+}
+
+
+class Exit(enum.IntEnum):
+    OK = 0
+    #: The script or a check failed, or the log shows a fault.
+    FAILED = 1
+    USAGE = 2
+    #: The compute could not be had, or the back end or the gang does not answer.
+    UNAVAILABLE = 3
+    NOT_FOUND = 4
+    INTERRUPTED = 130
+
+
+class Failure(click.ClickException):
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(plain(message))
+        self.exit_code = int(code)  # type: ignore[misc]
+
+
+def examples(*lines: str) -> str:
+    """An epilog that click leaves unwrapped."""
+    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _backend_names(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    from relit.backends.registry import BACKENDS
+
+    return [name for name in BACKENDS if name.startswith(start)]
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+place_options = together(
+    click.option(
+        "--backend",
+        metavar="NAME",
+        shell_complete=_backend_names,
+        help="local, kubernetes, slurm or ray. Default: RELIT_BACKEND, then [tool.relit], then local.",
+    ),
+    click.option("--namespace", metavar="NAME", help="The Kubernetes namespace."),
+)
+
+
+def place_words(backend: str | None, namespace: str | None) -> str:
+    """Those flags again, for a command that a message suggests."""
+    return "".join(
+        f"--{flag} {name} " for flag, name in (("backend", backend), ("namespace", namespace)) if name
+    )
+
+
+def plain(text: str) -> str:
+    return _CONTROLS.sub("", text).encode("utf-8", "replace").decode()
+
+
+def show_json(value: object) -> None:
+    import json
+
+    click.echo(json.dumps(value, indent=2))
+
+
+def show(text: str = "", *, err: bool = False, **style: Any) -> None:
+    """click drops the style where the stream is not a terminal."""
+    stream = sys.stderr if err else sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    text = plain(text).encode(encoding, "replace").decode(encoding)
+    click.echo(click.style(text, **style) if style and not os.environ.get("NO_COLOR") else text, err=err)
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Columns as kubectl prints them. Off a terminal no cell is ever cut or wrapped."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(*headings, box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        cells = ["-" if cell is None else plain(str(cell)) for cell in row]
+        table.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in cells))
+    on_terminal = sys.stdout.isatty()
+    console = Console(force_terminal=on_terminal, width=None if on_terminal else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))

@@ -1,0 +1,96 @@
+"""`relit detach`, and the part of it that `relit run --detach` shares."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from relit.cli.conventions import examples, json_option, place_words, show, show_json, together
+from relit.cli.options import backend_options, flag, make_backend, read_options, read_variables
+
+if TYPE_CHECKING:
+    from relit.cli.script import Script
+
+client_options = together(
+    flag(
+        "--client-set",
+        multiple=True,
+        metavar="OPTION=VALUE",
+        help="As --set, for a detached client's own job or pod. Repeatable.",
+    ),
+    flag("--client-memory", metavar="SIZE", help="Memory for a detached client's job or pod."),
+    flag("--keep", default="3d", metavar="TIME", help="How long that pod stays after the end. Default: 3d."),
+    json_option,
+)
+
+
+@click.command(
+    short_help="Run a whole relit program on the back end, away from this terminal.",
+    context_settings={"allow_interspersed_args": False},
+    epilog=examples(
+        "relit detach --backend slurm --name sweep program.py --trials 40",
+        "relit logs -f sweep",
+    ),
+)
+@flag("--module", "-m", is_flag=True, help="PROGRAM is a module, as in python -m.")
+@flag("--name", metavar="NAME", help="Default: the program's, with a random ending.")
+@flag("--env", "-e", multiple=True, metavar="NAME[=VALUE]", help="A variable for the program. Repeatable.")
+@flag("--image", metavar="ID", help="The image of the client's pod. Default: the back end's.")
+@flag("--sync-dir", type=click.Path(exists=True, file_okay=False), help="The folder to send to that pod.")
+@backend_options
+@client_options
+@click.argument("program", type=click.Path())
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def detach(program: str, arguments: tuple[str, ...], **flags: Any) -> None:
+    """Run a program that uses relit as a small pod or batch job, so that it goes on without this machine.
+
+    It prints the name under which `relit logs`, `status` and `teardown` find it.
+    """
+    from relit.cli.script import Script
+
+    script = Script.find(program, is_module=flags["module"])
+    words = [script.file, *arguments] if script.file else ["-m", program, *arguments]
+    start(script, flags, words=words, flags_there=None, variables=read_variables(flags["env"]))
+
+
+def start(
+    script: Script,
+    flags: dict[str, Any],
+    *,
+    words: list[str],
+    flags_there: dict[str, Any] | None,
+    variables: dict[str, str],
+) -> None:
+    import secrets
+
+    from relit.api import names
+    from relit.api.compute import Compute
+    from relit.detached.directory import Directory
+    from relit.detached.request import Request
+    from relit.spec.quantities import parse_seconds
+
+    parse_seconds("--keep", flags["keep"])
+    backend = make_backend(flags["backend"], flags["settings"])
+    name = names.given_name(flags["name"] or f"{script.name[:30]}-{secrets.token_hex(2)}")
+    request = Request(
+        name=names.service_name(name),
+        program=script.target,
+        file=script.file,
+        words=words,
+        flags=flags_there,
+        backend=backend,
+        cluster=Compute(namespace=flags["namespace"]).spec().cluster,
+        client_options=read_options("--client-set", backend, flags["client_set"]),
+        client_memory=flags["client_memory"],
+        variables=variables,
+        image=flags["image"],
+        sync_dir=flags["sync_dir"] and os.path.realpath(flags["sync_dir"]),
+        keep=flags["keep"],
+    )
+    with contextlib.closing(Directory(backend, request.cluster).start(request)) as run:
+        show_json({"kind": "detached", **run.state()}) if flags["as_json"] else show(run.name)
+    where = place_words(flags["backend"], flags["namespace"])
+    show(f"relit: It is detached. Follow it with `relit logs -f {where}{request.name}`.", err=True)

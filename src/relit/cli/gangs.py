@@ -1,0 +1,208 @@
+"""`relit list`, `status`, `logs`, `stacks` and `teardown`, on named gangs and detached programs alike."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from relit.cli import states
+from relit.cli.conventions import (
+    Exit,
+    Failure,
+    examples,
+    json_option,
+    place_options,
+    show,
+    show_json,
+    show_table,
+    together,
+)
+
+if TYPE_CHECKING:
+    from relit.detached.directory import Directory
+    from relit.detached.run import Run
+    from relit.gang.onlooker import Onlooker
+
+
+def directory_of(backend: str | None, namespace: str | None) -> Directory:
+    from relit.api.compute import Compute
+    from relit.backends import registry
+    from relit.detached.directory import Directory
+
+    return Directory(registry.choose(backend), Compute(namespace=namespace).spec().cluster)
+
+
+def complete_name(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    with contextlib.suppress(Exception):
+        directory = directory_of(context.params.get("backend"), context.params.get("namespace"))
+        return [name for name in directory.names() if name.startswith(start)]
+    return []
+
+
+@contextlib.contextmanager
+def found(directory: Directory, name: str) -> Iterator[Run | Onlooker]:
+    subject = directory.find(name)
+    if subject is None:
+        known = directory.names()
+        there = f"It has {', '.join(known[:20])}." if known else "It has none."
+        raise Failure(
+            f"The {directory.backend.name} back end has no named gang or detached program called {name}. "
+            f"{there} For another back end, use --backend.",
+            Exit.NOT_FOUND,
+        )
+    with contextlib.closing(subject):
+        yield subject
+
+
+_named = together(click.argument("name", shell_complete=complete_name), place_options)
+_ranks = click.option(
+    "--rank", "ranks", multiple=True, type=click.IntRange(0), metavar="N", help="Only this rank. Repeatable."
+)
+
+
+@click.command("list", epilog=examples("relit list --backend kubernetes"))
+@place_options
+@json_option
+def list_(backend: str | None, namespace: str | None, as_json: bool) -> None:
+    """List named gangs and detached programs."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from relit.detached.run import Run
+    from relit.faults.errors import LaunchError
+    from relit.faults.kubetorch import VersionMismatchError
+
+    directory = directory_of(backend, namespace)
+
+    def look(name: str) -> dict[str, Any] | None:
+        kind = "gang"
+        try:
+            with found(directory, name) as subject:
+                kind = _kind_of(subject)
+                return {"kind": kind, **(subject.state() if isinstance(subject, Run) else subject.status())}
+        except Failure:
+            return None
+        except (LaunchError, VersionMismatchError, OSError) as error:
+            return {"kind": kind, "name": name, "state": "unreachable", "reason": str(error)}
+
+    with ThreadPoolExecutor(8) as pool:
+        rows = list(filter(None, pool.map(look, directory.names())))
+    if as_json:
+        show_json(rows)
+    elif rows:
+        table = [
+            (row["name"], row["kind"], row["state"], row.get("workers"), states.gist(row)) for row in rows
+        ]
+        show_table(("NAME", "KIND", "STATE", "WORKERS", "DETAIL"), table)
+    else:
+        show(f"The {directory.backend.name} back end has no named gang or detached program.", err=True)
+
+
+@click.command(epilog=examples("relit status trainer", "relit status --wait sweep && echo done"))
+@_named
+@json_option
+@click.option("--wait", is_flag=True, help="Wait for a detached program to end, and exit with its status.")
+def status(name: str, backend: str | None, namespace: str | None, as_json: bool, wait: bool) -> None:
+    """Show the calls and ranks of a gang or a detached program."""
+    from relit.detached.run import Run
+
+    with found(directory_of(backend, namespace), name) as subject:
+        if wait:
+            if not isinstance(subject, Run):
+                raise click.UsageError(f"--wait is for detached programs, and {subject.name} is a gang.")
+            subject.wait()
+        state = {"kind": _kind_of(subject), **subject.status()}
+    show_json(state) if as_json else states.show_status(state)
+    if wait:
+        sys.exit(Exit.UNAVAILABLE if state["exit_code"] is None else state["exit_code"])
+
+
+@click.command(epilog=examples("relit logs -f --rank 0 trainer", "relit logs trainer | relit diagnose"))
+@_named
+@click.option("--follow", "-f", is_flag=True, help="Go on until the gang or the program ends.")
+@_ranks
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each line.")
+def logs(
+    name: str, backend: str | None, namespace: str | None, follow: bool, ranks: tuple[int, ...], as_json: bool
+) -> None:
+    """Print the output of a gang or a detached program."""
+    import json
+
+    from relit.gang.screen import ranks_of_line
+
+    unfinished = ""
+    with found(directory_of(backend, namespace), name) as subject:
+        for text in subject.output(frozenset(ranks), follow=follow):
+            if as_json:
+                *lines, unfinished = (unfinished + text).split("\n")
+                text = "".join(
+                    json.dumps({"ranks": ranks_of_line(each), "line": each}) + "\n" for each in lines
+                )
+            encoding = sys.stdout.encoding or "utf-8"
+            click.echo(text.encode(encoding, "replace").decode(encoding), nl=False)
+    if unfinished:
+        click.echo(json.dumps({"ranks": ranks_of_line(unfinished), "line": unfinished}))
+
+
+@click.command(epilog=examples("relit stacks trainer"))
+@_named
+@_ranks
+@json_option
+def stacks(
+    name: str, backend: str | None, namespace: str | None, ranks: tuple[int, ...], as_json: bool
+) -> None:
+    """Show where each rank is in its code, without stopping it."""
+    with found(directory_of(backend, namespace), name) as subject:
+        state = subject.status(stacks=True)
+    rows = [
+        {"gang": gang["name"], "stack": None, **rank}
+        for gang in state.get("gangs", [state])
+        for rank in gang["ranks"]
+        if not ranks or rank["rank"] in ranks
+    ]
+    if not rows:
+        why = f"no rank {ranks[0]}" if ranks else "no ranks now"
+        raise Failure(f"{state['name']} has {why}. Its state is {state['state']}.", Exit.NOT_FOUND)
+    show_json(rows) if as_json else states.show_stacks(rows)
+
+
+@click.command(epilog=examples("relit teardown trainer", "relit teardown --all"))
+@click.argument("names", nargs=-1, shell_complete=complete_name, metavar="[NAME]...")
+@click.option("--all", "everything", is_flag=True, help="All whose names start with your user name.")
+@place_options
+@json_option
+def teardown(
+    names: tuple[str, ...], everything: bool, backend: str | None, namespace: str | None, as_json: bool
+) -> None:
+    """End gangs or detached programs, even ones that do not answer."""
+    from relit.api.names import service_name
+
+    if bool(names) == everything:
+        raise click.UsageError("Name what to tear down, or use --all.")
+    directory, removed, missing = directory_of(backend, namespace), [], []
+    for name in names or [name for name in directory.names() if service_name(name) == name]:
+        try:
+            with found(directory, name) as subject:
+                subject.teardown()
+        except Failure as failure:
+            missing.append(failure)
+            continue
+        removed.append(subject.name)
+        if not as_json:
+            show(f"{subject.name} is torn down.")
+    if as_json:
+        show_json(removed)
+    if missing and names:
+        raise Failure("\n".join(failure.message for failure in missing), Exit.NOT_FOUND)
+
+
+def _kind_of(subject: Run | Onlooker) -> str:
+    from relit.detached.run import Run
+
+    return "detached" if isinstance(subject, Run) else "gang"
+
+
+COMMANDS = [list_, status, logs, stacks, teardown]

@@ -1,0 +1,258 @@
+"""`relit run`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import signal
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from relit.cli import detach
+from relit.cli.conventions import Exit, examples, show, together
+from relit.cli.options import AMOUNTS, compute_options, flag, make_compute, read_pair, read_variables
+
+if TYPE_CHECKING:
+    from relit.api.compute import Compute
+    from relit.faults.errors import RemoteError
+    from relit.policies.recovery import Recovery
+
+#: torchrun's flags for what relit does by itself.
+_IGNORED = ("rdzv-backend", "rdzv-endpoint", "rdzv-conf", "master-addr", "monitor-interval", "start-method")
+
+_recovery_options = together(
+    flag(
+        "--max-restarts",
+        "--restarts",
+        "max_restarts",
+        type=click.IntRange(0),
+        metavar="N",
+        help="How often to run the script again after a failure. Pre-emptions are not counted.",
+    ),
+    flag("--hang-timeout", metavar="TIME", help="How long no rank may make progress before that is a hang."),
+    flag("--wait", metavar="TIME", help="How long to wait for workers after a pre-emption. Default: 24h."),
+    flag(
+        "--variant",
+        "variants",
+        multiple=True,
+        metavar="ARGS",
+        help="Script arguments to try after an out-of-memory, such as '--batch-size 16'. Repeatable.",
+    ),
+    flag("--resume-variants", is_flag=True, help="Try variants even once a TrainState has committed."),
+    flag(
+        "--larger",
+        multiple=True,
+        metavar="FLAG=VALUE,..",
+        help="Compute to move to after an out-of-memory, such as memory-limit=8Gi. Repeatable.",
+    ),
+)
+_search_options = together(
+    flag(
+        "--find-batch-size",
+        metavar="FLAG",
+        help="Search over this flag of the script, then run it in full with the largest size that fits.",
+    ),
+    flag("--find-start", type=int, default=32, metavar="N", help="The first size to try."),
+    flag("--find-limit", type=int, metavar="N", help="The largest size to try."),
+    flag("--find-multiple-of", type=int, default=1, metavar="N", help="Try only multiples of this."),
+    flag("--find-steps", type=int, default=3, metavar="N", help="Optimizer steps in each probe."),
+    flag("--find-headroom", type=float, default=0.05, metavar="SHARE", help="Memory to leave free."),
+    flag("--find-goal", type=click.Choice(["memory", "throughput"]), default="memory", help="What to seek."),
+)
+_torchrun_options = together(
+    flag("--standalone", is_flag=True, help="Accepted, as are torchrun's --rdzv-* flags. None is needed."),
+    flag("--node-rank", type=int, default=0, hidden=True),
+    flag("--rdzv-id", hidden=True),
+    *(flag(f"--{name}", hidden=True, expose_value=False) for name in _IGNORED),
+)
+
+
+@click.command(
+    short_help="Run a training script on any back end, in place of torchrun.",
+    context_settings={"allow_interspersed_args": False},
+    epilog=examples(
+        "relit run --nproc-per-node 4 --max-restarts 3 train.py --lr 0.1",
+        "relit run --backend slurm --set time=8h --nnodes 4 --gpus 8 -m package.train",
+        "relit run --gpus 1 --find-batch-size=--batch-size train.py --epochs 10",
+    ),
+)
+@flag("--module", "-m", is_flag=True, help="SCRIPT is a module, as in python -m.")
+@compute_options
+@_recovery_options
+@_search_options
+@flag("--name", metavar="NAME", help="A name by which status, logs, stacks and teardown can find the run.")
+@flag("--detach", "-d", is_flag=True, help="Run the client on the back end too, and return at once.")
+@detach.client_options
+@flag("--sync-dir", type=click.Path(exists=True, file_okay=False), help="The folder to send to workers.")
+@flag("--dry-run", is_flag=True, help="Print the manifests or the batch script, and start nothing.")
+@_torchrun_options
+@click.argument("script", type=click.Path())
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
+    """Run an unchanged training script on every rank, as torchrun would.
+
+    Run it once, not on each node: relit starts the workers. Everything after SCRIPT is the script's.
+    """
+    _run(script, arguments, flags)
+
+
+def main() -> None:
+    """The detached client of `relit run --detach`."""
+    from relit.cli.main import Commands
+    from relit.system.run_folder import RunFolder
+
+    folder = RunFolder.of_this_program()
+    assert folder
+    flags = folder.take("flags")
+    command = click.Command("run", callback=lambda: _run(flags["script"], flags["arguments"], flags))
+    Commands(commands=[command])(["run"], prog_name="relit")
+
+
+def _run(script: str, arguments: tuple[str, ...], flags: dict[str, Any]) -> None:
+    from relit.api import names
+    from relit.cli.script import Runner, Script
+    from relit.detached.directory import Directory
+    from relit.faults.errors import RemoteError
+
+    found = Script.find(script, is_module=flags["module"])
+    compute, recovery = make_compute(flags), _make_recovery(flags)
+    _check_launch(flags, compute)
+    wanted = _read_search(flags)
+    variables = {"TORCHELASTIC_MAX_RESTARTS": str(flags["max_restarts"] or 0)}
+    if flags["rdzv_id"]:
+        variables["TORCHELASTIC_RUN_ID"] = flags["rdzv_id"]
+    runner = Runner(found, flags["name"], flags["sync_dir"], variables)
+    if flags["dry_run"]:
+        _show_request(compute, names.service_name(runner.handle.name))
+        return
+    if flags["detach"]:
+        detach.start(
+            found, flags, words=[], flags_there=_for_detached(script, arguments, flags), variables={}
+        )
+        return
+    if flags["name"]:
+        backend: Any = compute.backend
+        Directory(backend, compute.spec().cluster).check_free(runner.handle.service_name)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        runner.start(compute, recovery)
+        if flags["find_batch_size"]:
+            arguments = runner.with_batch_size(arguments, flags["find_batch_size"], wanted)
+        runner.run(arguments, [_split(variant) for variant in flags["variants"]])
+    except RemoteError as error:
+        _show_failure(error, script)
+        sys.exit(_status_of(error))
+    finally:
+        runner.close()
+
+
+def _for_detached(script: str, arguments: tuple[str, ...], flags: dict[str, Any]) -> dict[str, Any]:
+    """The back end's options reach it as its settings. Its gang has no name, and so ends with it."""
+    return {
+        **flags,
+        "script": script,
+        "arguments": arguments,
+        "env": [f"{name}={value}" for name, value in read_variables(flags["env"]).items()],
+        "sync_dir": flags["sync_dir"] and os.path.realpath(flags["sync_dir"]),
+        "settings": [],
+        "detach": False,
+        "name": None,
+    }
+
+
+def _make_recovery(flags: dict[str, Any]) -> Recovery | None:
+    from relit.policies.recovery import Recovery
+    from relit.spec.spelling import unknown
+
+    if flags["max_restarts"] is None and not any(
+        flags[name] for name in ("hang_timeout", "wait", "variants", "larger")
+    ):
+        return None
+    for variant in flags["variants"]:
+        _split(variant)
+    larger, known = [], [*AMOUNTS, "nnodes", "nproc_per_node", "image"]
+    for text in flags["larger"]:
+        changes = dict(read_pair("--larger", each.strip().lstrip("-")) for each in text.split(","))
+        for name in changes.keys() - set(known):
+            raise click.UsageError(unknown("flag in --larger", name, known))
+        larger.append(make_compute(flags, nproc=changes.pop("nproc_per_node", flags["nproc"]), **changes))
+    return Recovery(
+        restarts=flags["max_restarts"] or 0,
+        larger=larger,
+        # torchrun restarts after any failure.
+        retry_on=Exception if flags["max_restarts"] else (),
+        wait=flags["wait"] or "24h",
+        hang_timeout=flags["hang_timeout"],
+        resume_variants=flags["resume_variants"],
+    )
+
+
+def _split(variant: str) -> list[str]:
+    try:
+        return shlex.split(variant)
+    except ValueError as error:
+        raise click.UsageError(f"--variant {variant!r} cannot be split into words: {error}.") from None
+
+
+def _read_search(flags: dict[str, Any]) -> dict[str, Any]:
+    from relit.policies.batch_size.probes import Wanted
+
+    names = ("start", "limit", "multiple_of", "steps", "headroom", "goal")
+    wanted = {name: flags[f"find_{name}"] for name in names}
+    Wanted(**wanted)
+    return wanted
+
+
+def _check_launch(flags: dict[str, Any], compute: Compute) -> None:
+    """A batch file that was written for torchrun starts one launcher on each node."""
+    from relit.spec.notices import notice
+
+    workers = compute.spec().layout.workers
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    if flags["node_rank"] or (workers > 1 and tasks != "1"):
+        raise click.UsageError(
+            "relit run starts the workers on every node by itself, so several copies would each train alone. "
+            "Run it once, without srun or --node-rank. On Slurm, add --backend slurm."
+        )
+    on_one_machine = getattr(compute.backend, "name", None) == "local"
+    if workers > 1 and on_one_machine and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
+        notice(f"All {workers} workers will run on this node. To use the job's others, add --backend slurm.")
+
+
+def _show_request(compute: Compute, gang: str) -> None:
+    backend: Any = compute.backend
+    if hasattr(backend, "manifests"):
+        import json
+
+        try:
+            import yaml
+        except ImportError:
+            # JSON is YAML too.
+            text = "\n---\n".join(json.dumps(each, indent=2) for each in compute.manifests(gang))
+        else:
+            text = yaml.safe_dump_all(json.loads(json.dumps(compute.manifests(gang))), sort_keys=False)
+        click.echo(text.rstrip())
+    elif hasattr(backend, "script"):
+        click.echo(backend.script(compute), nl=False)
+    else:
+        spec = compute.spec()
+        show(f"The {backend.name} back end would start {spec.layout.workers} worker(s), each with:")
+        show(f"  ranks: {spec.layout.num_proc} ({spec.layout.framework})")
+        for name in AMOUNTS:
+            if (amount := getattr(compute, name)) is not None:
+                show(f"  {name.replace('_', '-')}: {amount}")
+
+
+def _show_failure(error: RemoteError, script: str) -> None:
+    from relit.faults.titles import headline
+
+    show(f"\n{error}\n", err=True)
+    show(f"relit: {script} failed. Root cause: {headline(error.fault)}.", err=True, fg="red", bold=True)
+
+
+def _status_of(error: RemoteError) -> int:
+    from relit.rank.program import ScriptExit
+
+    return (error.code & 0xFF or Exit.FAILED) if isinstance(error, ScriptExit) else Exit.FAILED

@@ -1,0 +1,84 @@
+"""Running a whole script in a rank, as `python script.py` or `python -m module` would.
+
+It leaves the process as spent as an interpreter that has exited, so each run needs a new one.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import runpy
+import sys
+import threading
+import types
+from collections.abc import Mapping, Sequence
+
+from relit.rank import host, loader, memory
+
+
+class ScriptExit(RuntimeError):
+    """The script called `sys.exit` with a status other than 0."""
+
+    code = 1
+
+
+def run_program(
+    target: str, file: str | None, arguments: Sequence[str], variables: Mapping[str, str]
+) -> None:
+    """`file` is the script's path on the client, or None if `target` names a module."""
+    os.environ.update(variables)
+    sys.argv[:] = [target, *arguments]
+    earlier = set(threading.enumerate())
+    # The first to be registered runs last, after a TrainState has written what it has.
+    host.at_call_end(lambda error: _finish(earlier) if error is None else _flush_files())
+    try:
+        if file is None:
+            # The interpreter's own entry for -m. runpy's public ones take `__main__` back afterwards.
+            sys.modules["__main__"] = types.ModuleType("__main__")
+            runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+        else:
+            _run_file(target, file)
+    except SystemExit as leaving:
+        if leaving.code not in (None, 0):
+            raise _as_error(target, leaving) from leaving.__context__
+
+
+def _run_file(target: str, file: str) -> None:
+    assert loader.active
+    spec = loader.active.spec_of_file("__main__", file)
+    assert spec.origin and spec.loader
+    if os.path.realpath(target) != os.path.realpath(spec.origin):
+        sys.argv[0] = spec.origin
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__, main.__loader__ = spec.origin, spec.loader
+    exec(spec.loader.get_code("__main__"), vars(main))  # type: ignore[attr-defined]
+
+
+def _as_error(target: str, leaving: SystemExit) -> BaseException:
+    status = leaving.code
+    error = ScriptExit(f"{target} exited with status {status}." if isinstance(status, int) else str(status))
+    error.code = status if isinstance(status, int) else 1
+    return error.with_traceback(leaving.__traceback__)
+
+
+def _finish(earlier: set[threading.Thread]) -> None:
+    """What the interpreter does at exit, and a rank otherwise would not wait for."""
+    with memory.unlimited():
+        # Idle threads of a pool end only once these have run.
+        for callback in reversed(getattr(threading, "_threading_atexits", [])):
+            callback()
+        while waited := [each for each in threading.enumerate() if not each.daemon and each not in earlier]:
+            waited[0].join()
+        atexit._run_exitfuncs()
+    _flush_files()
+
+
+def _flush_files() -> None:
+    with memory.unlimited():
+        for each in gc.get_objects():
+            if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with contextlib.suppress(OSError, ValueError, RuntimeError):
+                    each.flush()

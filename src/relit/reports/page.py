@@ -1,0 +1,154 @@
+"""The page itself. It has no script and loads nothing, and all text from a log is escaped."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.resources
+import time
+from collections.abc import Iterator
+from html import escape
+
+from relit.faults.titles import headline
+from relit.policies.batch_size import drawing
+from relit.reports import charts
+from relit.reports.history import History, Span
+from relit.spec.quantities import format_bytes, format_seconds
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_SHARES = {
+    "trained_s": ("trained", "trained"),
+    "lost_s": ("lost", "lost to faults"),
+    "probing_s": ("probing", "probing batch sizes"),
+    "starting_s": ("starting", "starting"),
+}
+_MOST_ROWS = 300
+
+
+def render(history: History) -> str:
+    style = importlib.resources.files(__package__).joinpath("style.css").read_text()
+    parts = [
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{escape(history.name)}: relit report</title><style>{style}</style></head><body><main>",
+        *_head(history),
+        *_time(history),
+        "<h2>Timeline</h2>",
+        charts.timeline(history),
+        _legend(
+            trained="trained", lost="work lost", waited="recovering", probing="probe", starting="starting"
+        ),
+        *_memory(history),
+        *_searches(history),
+        *_attempts(history),
+        "</main></body></html>",
+    ]
+    return "\n".join(parts)
+
+
+def _head(history: History) -> Iterator[str]:
+    facts = [f"{history.backend} back end", history.layout]
+    with contextlib.suppress(OverflowError, OSError, ValueError):
+        facts.append(time.strftime("began %Y-%m-%d %H:%M:%S UTC", time.gmtime(history.began_at)))
+    facts.append("" if history.closed else "still open, or its client was killed")
+    yield f'<h1>{escape(history.name)}</h1><p class="faint">{escape(" · ".join(filter(None, facts)))}</p>'
+    trained_s, lost_s = history.total("trained_s"), history.total("lost_s")
+    share = f"{lost_s / (trained_s + lost_s):.1%} of training time" if lost_s else "nothing was lost"
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in history.faults.most_common())
+    probes = sum(span.count for span in history.spans if span.role == "probe")
+    tiles = (
+        ("Time trained", format_seconds(trained_s), f"of {format_seconds(history.seconds)} in all"),
+        ("Time lost", format_seconds(lost_s), share),
+        ("Attempts", f"{history.attempts:,}", f"{probes:,} of them probes" if probes else ""),
+        ("Faults", f"{history.faults.total():,}", kinds),
+    )
+    yield '<div class="tiles">'
+    for label, value, note in tiles:
+        yield f"<div><span>{label}</span><b>{value}</b><span>{escape(note)}</span></div>"
+    yield "</div>"
+
+
+def _time(history: History) -> Iterator[str]:
+    shares = [(kind, words, history.total(share)) for share, (kind, words) in _SHARES.items()]
+    shares.append(("idle", "between calls", max(0.0, history.seconds - sum(each[2] for each in shares))))
+    shown, whole_s = [each for each in shares if each[2] > 0], sum(each[2] for each in shares)
+    bars = (f'<i class="{kind}" style="flex:{1000 * part / whole_s:.2f}"></i>' for kind, _, part in shown)
+    yield f'<h2>Where the time went</h2><div class="split">{"".join(bars)}</div>'
+    yield _legend(**{kind: f"{words}: {format_seconds(seconds)}" for kind, words, seconds in shown})
+
+
+def _attempts(history: History) -> Iterator[str]:
+    listed = [each for each in enumerate(history.spans) if each[1].count or each[1].fault]
+    yield "<h2>Attempts and faults</h2>"
+    if not listed:
+        yield '<p class="faint">No call was made.</p>'
+        return
+    if len(listed) > _MOST_ROWS:
+        yield f'<p class="faint">{_MOST_ROWS} of {len(listed):,} rows: the latest faults come first.</p>'
+        listed = sorted(sorted(listed, key=lambda each: (bool(each[1].fault), each[0]))[-_MOST_ROWS:])
+    yield '<table><tr><th class="n">At</th><th>Call</th><th class="n">Took</th><th>Outcome</th></tr>'
+    for number, span in listed:
+        yield (
+            f'<tr id="attempt-{number}"><td class="n">{format_seconds(span.at - history.began_at)}</td>'
+            f'<td class="call">{_call(span)}</td><td class="n">{format_seconds(span.seconds)}</td>'
+            f"<td>{_outcome(span, history.faults.total() <= 8)}</td></tr>"
+        )
+    yield "</table>"
+
+
+def _call(span: Span) -> str:
+    notes = [
+        span.role if span.role in ("probe", "load") else "",
+        f"{span.count:,} times" if span.count > 1 else "",
+        f"attempt {span.number + 1}" if span.number else "",
+        span.numbers,
+    ]
+    label = "earlier calls, in total" if span.role == "folded" else span.label
+    return f'{escape(label)} <span class="faint">{escape(", ".join(filter(None, notes)))}</span>'
+
+
+def _outcome(span: Span, few_faults: bool) -> str:
+    fault = span.fault
+    if fault is None:
+        return "" if span.role == "folded" else escape(span.ending)
+    sizes = (("Asked for", fault.requested_bytes), ("Capacity:", fault.capacity_bytes))
+    notes = [f"{words} {format_bytes(size)}." for words, size in sizes if size]
+    notes += [fault.advice] if fault.advice else []
+    is_open = few_faults and span.role != "probe"
+    return (
+        f"<details{' open' * is_open}><summary>{escape(headline(fault))}</summary>"
+        f"<pre>{escape(fault.message or '')}</pre><p>{escape(' '.join(notes))}</p></details>"
+    )
+
+
+def _memory(history: History) -> Iterator[str]:
+    yield "<h2>Memory by rank</h2>"
+    if not history.memory:
+        yield '<p class="faint">No sample was taken.</p>'
+        return
+    on_gpu = any(row[3] for rows in history.memory.values() for row in rows)
+    kinds = [(3, 3, "GPU memory in use")] * on_gpu + [(1, 2, "Resident host memory")]
+    for column, peak_column, label in kinds:
+        yield f"<h3>{label}</h3>{charts.memory(history, column, label)}"
+        peaks = {rank: max(row[peak_column] for row in rows) for rank, rows in sorted(history.memory.items())}
+        yield '<div class="peaks">'
+        for place, (rank, peak) in enumerate(peaks.items()):
+            width, style = 100 * peak / max(1.0, *peaks.values()), charts.rank_style(place, len(peaks))
+            bar = f'<span><i class="{style}" style="width:{width:.1f}%"></i></span>'
+            yield f"<div><span>rank {rank}</span>{bar}<span>peak {format_bytes(peak)}</span></div>"
+        yield "</div>"
+
+
+def _searches(history: History) -> Iterator[str]:
+    if history.searches:
+        yield "<h2>Batch size</h2>"
+    for search in history.searches[-5:]:
+        try:
+            yield f'<div class="scroll">{drawing.draw(search)}</div>'
+        except (ArithmeticError, LookupError, TypeError, ValueError, StopIteration):
+            yield '<p class="faint">The record of this search is damaged.</p>'
+
+
+def _legend(**entries: str) -> str:
+    items = (f'<span><i class="{kind}"></i>{escape(words)}</span>' for kind, words in entries.items())
+    return f'<p class="legend">{"".join(items)}</p>'

@@ -1,0 +1,80 @@
+"""The `relit` command as a user runs it: a process of its own, in a folder of theirs."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import textwrap
+import time
+
+from tests import support
+
+#: Ranks that need no PyTorch start sooner without it.
+LIGHT = ("--framework", "spmd")
+
+
+class Shell:
+    def __init__(self, folder, environment=None):
+        self.folder, self.environment = folder, support.program_environment(**(environment or {}))
+
+    def write(self, name, source):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source))
+
+    def __call__(self, *words, code=0, given=b"", env=None):
+        done = subprocess.run(
+            [sys.executable, "-m", "relit", *map(str, words)],
+            cwd=self.folder,
+            env={**self.environment, **(env or {})},
+            input=given,
+            capture_output=True,
+            timeout=170,
+        )
+        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        assert code is None or done.returncode == code, done.stdout + done.stderr
+        return done
+
+    def python(self, *words):
+        done = subprocess.run(
+            [sys.executable, *words], cwd=self.folder, env=self.environment, capture_output=True, timeout=170
+        )
+        assert done.returncode == 0, (done.stdout + done.stderr).decode()
+        return done.stdout.decode()
+
+    def json(self, command, *words, **options):
+        return json.loads(self(command, "--json", *words, **options).stdout)
+
+    def until(self, words, *command):
+        """Run a command until its output has these words, and return that."""
+
+        def look():
+            output = self(*command, code=None).stdout
+            return output if words in output else time.sleep(0.3)
+
+        return support.wait_until(look, f"{words!r} from relit {' '.join(command)}", 120)
+
+    @contextlib.contextmanager
+    def background(self, *words):
+        with subprocess.Popen(
+            [sys.executable, "-m", "relit", *words],
+            cwd=self.folder,
+            env=self.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        ) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+
+def read_until(process, words, count=1):
+    text = ""
+    while text.count(words) < count:
+        line = process.stdout.readline()
+        assert line, f"it ended without writing {words!r}:\n{text}"
+        text += line
+    return text

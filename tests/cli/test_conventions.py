@@ -1,0 +1,89 @@
+import os
+import pty
+import re
+import shlex
+import subprocess
+import sys
+
+import click
+import pytest
+from click.testing import CliRunner
+
+import relit
+from relit.cli.main import commands
+from tests import support
+
+
+def test_help_imports_nothing_heavy(shell):
+    shell.write(
+        "look.py",
+        """
+        import sys
+        from relit.cli.main import commands
+        for words in (["--help"], *([name, "--help"] for name in commands.commands)):
+            commands(words, standalone_mode=False)
+        print("LOADED", *sys.modules)
+        """,
+    )
+    loaded = shell.python("look.py").rpartition("LOADED")[2].split()
+    assert not {"asyncio", "rich", "ssl", "torch", "cloudpickle", "cryptography"} & set(loaded)
+    assert {name.split(".")[1] for name in loaded if name.startswith("relit.")} == {"cli"}
+
+
+def parse(line):
+    """Raises click.UsageError unless relit would take this command line."""
+    words = shlex.split(line, comments=True)
+    words = words[words.index("relit") + 1 :]
+    words = words[: next((at for at, word in enumerate(words) if word in ("|", "&&", ">")), None)]
+    command = commands.commands[words[0]]
+    context = click.Context(command, **command.context_settings)
+    assert command.make_parser(context).parse_args(words[1:])[1] == []
+
+
+@pytest.mark.parametrize("name", commands.commands)
+def test_each_command_has_examples_that_parse(name):
+    lines = CliRunner().invoke(commands, [name, "--help"]).output.partition("Examples:")[2].strip()
+    assert f"relit {name}" in lines
+    for line in lines.splitlines():
+        parse(line)
+
+
+def test_the_manual_names_every_flag_and_its_commands_parse():
+    manual = "".join((support.ROOT / "docs" / page).read_text() for page in ("cli.md", "reports.md"))
+    for command in commands.commands.values():
+        for option in command.params:
+            if isinstance(option, click.Option):
+                assert re.search(rf"{option.opts[0]}\b", manual), f"{command.name} {option.opts[0]}"
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", manual, re.DOTALL))
+    lines = re.findall(r"(?m)^(?:.* \| )?relit .*", blocks)
+    assert len(lines) > 15
+    for line in lines:
+        parse(line)
+
+
+def test_version():
+    assert CliRunner().invoke(commands, ["--version"]).output == f"relit {relit.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("relit dia", "diagnose"), ("relit run --nproc-p", "--nproc-per-node")]
+)
+def test_completion(shell, typed, offered):
+    asking = {"_RELIT_COMPLETE": "bash_complete", "COMP_WORDS": typed, "COMP_CWORD": str(typed.count(" "))}
+    assert shell(env=asking).stdout == f"plain,{offered}\n"
+
+
+def test_colour_only_on_a_terminal(shell):
+    shell.write("job.log", "MemoryError\n")
+
+    def on_terminal(**variables):
+        ours, theirs = pty.openpty()
+        command = [sys.executable, "-m", "relit", "diagnose", "job.log"]
+        environment = {**shell.environment, "NO_COLOR": "", **variables}
+        subprocess.run(command, cwd=shell.folder, env=environment, stdout=theirs, check=True, timeout=60)
+        text = os.read(ours, 10000).decode()
+        os.close(ours), os.close(theirs)
+        return text
+
+    assert "\x1b[" in on_terminal()
+    assert "\x1b" not in on_terminal(NO_COLOR="1") + shell("diagnose", "job.log").stdout

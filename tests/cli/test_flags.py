@@ -1,0 +1,113 @@
+"""From the flags of `relit run` to a request, with nothing started."""
+
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from relit.cli import options
+from relit.cli.main import commands
+from relit.cli.script import with_value, with_variant
+
+
+@pytest.fixture
+def dry_run(tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text("raise SystemExit('it ran')")
+    (tmp_path / "job.sh").write_text("#!/bin/bash\n")
+    (tmp_path / "wide.py").write_text("print(1)", encoding="utf-16")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setitem(sys.modules, "__main__", type(sys)("__main__"))
+    monkeypatch.setattr(options, "visible_gpus", lambda: 0)
+    return lambda line, **env: CliRunner().invoke(commands, ["run", "--dry-run", *line.split()], env=env)
+
+
+@pytest.mark.parametrize("joint", "-_")
+def test_torchruns_flags_in_both_spellings(dry_run, joint):
+    flags = [
+        "nproc-per-node=3",
+        "nnodes=1:2",
+        "max-restarts=1",
+        "standalone",
+        "rdzv-backend=c10d",
+        "node-rank=0",
+    ]
+    result = dry_run(" ".join(f"--{flag.replace('-', joint)}" for flag in flags) + " train.py --nnodes 9")
+    assert result.exit_code == 0 and "2 worker(s)" in result.output and "ranks: 3" in result.output
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--nproc-per-node 2", "gpus: 2"),
+        ("--nproc-per-node gpu", "ranks: 4"),
+        ("--nproc-per-node auto", "gpus: 4"),
+        ("--nproc-per-node 8 --gpus 0", "gpus: 0"),
+        ("--nproc-per-node 8", "4 can be seen"),
+    ],
+)
+def test_on_a_machine_with_gpus_a_script_gets_them_as_under_torchrun(dry_run, monkeypatch, flags, words):
+    monkeypatch.setattr(options, "visible_gpus", lambda: 4)
+    assert words in dry_run(f"{flags} train.py").output
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("none.py", "no script at none.py"),
+        ("python train.py", "Leave out `python`"),
+        ("job.sh", "shell script"),
+        ("wide.py", "UTF-8"),
+        ("-m train/py", "module's name"),
+        ("--nnodes 3:2 train.py", "MIN:MAX"),
+        ("--nnodes 999999 train.py", "past the limit"),
+        ("--nproc-per-node 0 train.py", "above 0"),
+        ("--nproc-per-node gpu train.py", "no GPU"),
+        ("--memory 4 train.py", "4Gi"),
+        ("--backend slrum train.py", "slurm"),
+        ("--set host=2 train.py", "hosts"),
+        ("--larger memry=1Gi train.py", "memory"),
+        ("--variant ' train.py", "cannot be split"),
+        ("--hang-timeout soon train.py", "hang_timeout"),
+        ("--find-headroom 5 train.py", "headroom"),
+        ("--env NO_SUCH_VARIABLE train.py", "not set here"),
+        ("--node-rank 1 train.py", "Run it once"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_starts(dry_run, line, words):
+    result = dry_run(line)
+    assert result.exit_code == 2 and words in result.output
+
+
+def test_one_launcher_on_each_node_is_refused(dry_run):
+    assert "Run it once" in dry_run("--nnodes 2 train.py", SLURM_STEP_NUM_TASKS="2").output
+
+
+def test_dry_run_prints_the_manifests_without_a_cluster(dry_run):
+    result = dry_run(
+        "--backend kubernetes --image pytorch:2 --namespace lab --nnodes 2 -e KEY=s3cret train.py"
+    )
+    assert result.exit_code == 0, result.output
+    documents = result.output.replace('"', "").split("\n---\n")
+    assert sum("kind: Job" in each and "image: pytorch:2" in each for each in documents) == 2
+    assert all("namespace: lab" in each for each in documents) and "s3cret" not in result.output
+
+
+@pytest.mark.parametrize(
+    ("before", "flag", "after"),
+    [
+        ("--lr 1", "--bs", "--lr 1 --bs 8"),
+        ("--bs 2 data", "--bs", "--bs 8 data"),
+        ("--bs=2 --bs-eval 3", "--bs", "--bs=8 --bs-eval 3"),
+        ("a -- --bs 2", "--bs", "a --bs 8 -- --bs 2"),
+        ("data.bs=2 lr=1", "data.bs=", "data.bs=8 lr=1"),
+        ("lr=1", "data.bs", "lr=1 data.bs=8"),
+    ],
+)
+def test_a_size_takes_its_flags_place(before, flag, after):
+    assert with_value(before.split(), flag, 8) == after.split()
+
+
+def test_a_variant_is_laid_over_the_arguments():
+    changed = with_variant(["--bs", "64", "--lr=1"], ["--bs", "16", "--amp", "--lr=2"])
+    assert changed == ["--bs", "16", "--lr=2", "--amp"]
