@@ -48,6 +48,11 @@ def test_closures_and_partials_share_a_gang_that_only_its_starter_ends(run):
     assert relit.fn(functools.partial(pow, 2)).to(run.compute)(10) == 1024
 
 
+def test_callables_of_one_name_do_not_replace_each_other(run):
+    handles = [relit.fn(lambda number=number: number).to(run.compute) for number in range(3)]
+    assert [handle() for handle in handles] == [0, 1, 2]
+
+
 def test_a_pool_gives_overlapping_calls_to_different_workers(capsys):
     def hold():
         time.sleep(0.5)

@@ -19,6 +19,8 @@ class Clients:
         self.peers: dict[str, Peer] = {}
         #: The client that last submitted each attempt.
         self.owners: dict[str, str] = {}
+        #: The clients that can map this agent's memory.
+        self.borrowers: set[str] = set()
         self.alone_since: float | None = time.monotonic()
         self.history = History()
         self._on_pressure = on_pressure
@@ -61,6 +63,7 @@ class Clients:
 
     def _remove(self, client: str) -> None:
         del self.peers[client]
+        self.borrowers.discard(client)
         if not self.peers:
             self.alone_since = time.monotonic()
         self._on_pressure()

@@ -17,7 +17,7 @@ from relit.agent.supervisor import Supervisor
 from relit.control.controller import Controller
 from relit.control.model import Ending, Outcome, Timeouts
 from relit.faults.fault import Fault, Kind
-from relit.wire import frames
+from relit.wire import frames, lending
 from relit.wire.frames import Chunks, Message
 from relit.wire.peer import Answer, Peer
 from relit.wire.plan import Host, Plan
@@ -72,6 +72,14 @@ class Lead:
             self.clients.owners[message["attempt"]] = client
             if message["op"] == "call":
                 self._callables[message["attempt"]] = message["name"]
+            if "loan" in message:
+                try:
+                    body = lending.borrow(message.pop("loan"), to_pass_on=True)
+                except OSError:
+                    # The client has gone, and its arguments with it.
+                    self._callables.pop(message["attempt"], None)
+                    peer.close()
+                    return
             self.controller.submit(translate.request_of(message, body))
         elif kind == "claim":
             self.clients.owners[message["attempt"]] = client
@@ -263,7 +271,8 @@ class Lead:
             command = commands.popleft()
             if isinstance(command, Outcome):
                 self.active_at = time.monotonic()
-                outcome, results = translate.for_client(command, self._locate)
+                lends = self.clients.owners.get(command.id) in self.clients.borrowers
+                outcome, results = translate.for_client(command, self._locate, lends)
                 if command.commit is not None:
                     outcome["since_commit_s"] = self.since_commit_s
                 self.clients.tell_owner(command.id, outcome, results)

@@ -32,7 +32,7 @@ from relit.agent.supervisor import Supervisor
 from relit.faults import diagnose
 from relit.faults.fault import Fault, Kind
 from relit.system import processes
-from relit.wire import frames, shared, tls
+from relit.wire import frames, lending, shared, tls
 from relit.wire.frames import Message
 from relit.wire.peer import Answer, Peer
 from relit.wire.plan import Plan
@@ -164,9 +164,10 @@ class Agent:
         """Every version answers a hello with its protocol, so that a mismatch can be told clearly."""
         if hello.get("protocol") != frames.PROTOCOL:
             return {"protocol": frames.PROTOCOL}, ()
-        role, config = hello["role"], self._config
+        role, config, shares_memory = hello["role"], self._config, False
         if role == "client":
-            self._serve_client(peer, hello["client"])
+            shares_memory = self._key is None and lending.can_borrow_from(*hello["descriptor"])
+            self._serve_client(peer, hello["client"], shares_memory)
             # On one machine a client that dies closes its socket, and one that is silent is merely paused.
             peer.keep_alive(_CLIENT_SILENCE_S if self._key else None)
         elif role == "lead":
@@ -179,6 +180,7 @@ class Agent:
         return {
             "protocol": frames.PROTOCOL,
             "plan": plan.to_json() if plan and role not in ("lead", "agent") else None,
+            "shares_memory": shares_memory,
             "leads": self._lead is not None,
             "follows": self._leader is not None,
             "lost": {host: fault.to_json() for host, fault in self._lead.lost.items()} if self._lead else {},
@@ -193,7 +195,7 @@ class Agent:
                 self._lead.clients.tell_all({"type": "expired", "torn_down": True})
             self._shut_down_gang(2.0)
 
-    def _serve_client(self, peer: Peer, client: str) -> None:
+    def _serve_client(self, peer: Peer, client: str, shares_memory: bool) -> None:
         if self._leader:
             self._leader.close()
         lead = self._lead = self._lead or Lead(
@@ -211,6 +213,8 @@ class Agent:
         peer.on_message = hear
         lead.clients.add(client, peer)
         in_background(self._store.deliver())
+        if shares_memory:
+            lead.clients.borrowers.add(client)
 
     async def _run_command(self, lead: Lead, message: Message, body: memoryview) -> Answer:
         self._commands += 1

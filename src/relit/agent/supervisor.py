@@ -21,7 +21,7 @@ from relit.agent.setup import Setup
 from relit.faults.fault import Fault
 from relit.faults.kubetorch import StartupError
 from relit.spec.place import Place
-from relit.wire import frames, shared
+from relit.wire import frames, lending
 from relit.wire.frames import Chunks, Message
 from relit.wire.peer import Answer
 from relit.wire.plan import Host, Plan
@@ -140,8 +140,8 @@ class Supervisor:
 
     def _on_run(self, message: Message, body: memoryview) -> None:
         processes, side, now = list(self._named(message)), message["side"], time.monotonic()
-        path = shared.path_of(body) if body else None
-        chunks = frames.encode({**message, "shared": path}) if path else frames.encode(message, (body,))
+        loan = lending.loan_of(body) if body else None
+        chunks = frames.encode({**message, "loan": loan}) if loan else frames.encode(message, (body,))
         for process in processes:
             process.attempts[message["attempt"]] = body
             if side:
@@ -304,6 +304,12 @@ class Supervisor:
             return
         if self.processes.get(rank) is not process:
             return
+        if "loan" in message:
+            try:
+                body = lending.borrow(message.pop("loan"), to_pass_on=True)
+            except (FileNotFoundError, ProcessLookupError, PermissionError):
+                # It has died with its result, and that will be reported.
+                return
         if kind in ("returned", "raised", "settled"):
             process.output.drain()
             if "stack" in message:

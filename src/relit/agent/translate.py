@@ -10,7 +10,7 @@ from relit.control import model
 from relit.control.controller import Controller
 from relit.control.model import Ending, Outcome, Report, Request
 from relit.faults.fault import Fault, Kind
-from relit.wire import frames
+from relit.wire import frames, lending
 from relit.wire.frames import Chunks, Message
 
 #: Gives a fault its rank, worker and host.
@@ -81,13 +81,20 @@ def for_hosts(command: model.Command) -> tuple[Message, memoryview]:
     return {**fields, "type": type(command).__name__.lower()}, frames.EMPTY
 
 
-def for_client(outcome: Outcome, locate: Locate) -> tuple[Message, Chunks]:
+def for_client(outcome: Outcome, locate: Locate, lends: bool) -> tuple[Message, Chunks]:
     message: Message = {"type": "outcome", "attempt": outcome.id, "ending": outcome.ending.value}
     if outcome.commit is not None:
         message["commit"] = outcome.commit
     if outcome.ending is Ending.RETURNED:
         message["count"] = len(outcome.results)
-        return message, frames.join([(result,) for result in outcome.results]) if any(outcome.results) else ()
+        if not any(outcome.results):
+            return message, ()
+        loans = [lending.loan_of(result) if lends else None for result in outcome.results]
+        if any(loans):
+            message["loans"] = loans
+        return message, frames.join(
+            [() if loan else (each,) for each, loan in zip(outcome.results, loans, strict=True)]
+        )
     if outcome.cause is None:
         return {**message, "reason": outcome.reason}, ()
     fault = outcome.cause.fault

@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import itertools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +29,7 @@ from relit.faults.fault import Fault
 from relit.frameworks.registry import framework_of
 from relit.gang import calls, outputs
 from relit.gang.calls import Call
-from relit.gang.freezing import Frozen, Source, check_sendable, freeze
+from relit.gang.freezing import Frozen, Source, check_sendable, freeze, is_top_level
 from relit.gang.gang import Gang
 from relit.gang.snapshots import Stash
 from relit.gang.supplies import Packer, check_steps
@@ -63,6 +64,7 @@ class Policy(Protocol):
 class Binding:
     def __init__(self, source: Source | None, name: str, *, named: bool, is_class: bool) -> None:
         self.source, self.name, self.named, self.is_class = source, name, named, is_class
+        self._is_top_level = source is not None and is_top_level(source.target)
         self.reload_prefixes: Sequence[str] = ()
         self.compute: Compute | None = None
         self.gang: Gang | None = None
@@ -112,6 +114,9 @@ class Binding:
             check_sendable(self.name, self.source, self.init_args)
             freezing = functools.cache(functools.partial(self._freeze, compute))
             gang = self._warm_gang(compute, backend, spec, freezing)
+            if gang and not self.named:
+                self._take_free_name(gang)
+                freezing.cache_clear()
             spec = gangs.with_lifetime(spec, named=self.named, like=gang)
             self._settle_on(gang, compute, backend, spec, freezing, Call())
 
@@ -314,6 +319,18 @@ class Binding:
                 )
                 return same_place and (redefined or edited or other._cell != gangs.current_cell())
         return False
+
+    def _take_free_name(self, gang: Gang) -> None:
+        """A name stands for one definition. Two lambdas, or two modules' `train`, each keep their own."""
+        own, others = self._definition(), gangs.users_of(gang)
+        taken = {other.name for other in others if other.source and other._definition() != own}
+        candidates = itertools.chain([self.name], (f"{self.name}-{number}" for number in itertools.count(2)))
+        self.name = next(name for name in candidates if name not in taken)
+
+    def _definition(self) -> object:
+        assert self.source
+        target = self.source.target
+        return _full_name(target) if self._is_top_level else id(target)
 
     def _is_alone_on(self, gang: Gang) -> bool:
         return all(user.name == self.name for user in gangs.users_of(gang))

@@ -170,7 +170,14 @@ def _may_grow(gang: Gang, call: Call) -> bool:
 def _exchange(
     gang: Gang, line: Line, call: Call, message: Message, body: Chunks
 ) -> tuple[Message, memoryview]:
-    waiting, logs = Waiting(message, body), gang.logs
+    lender, segment = line.lender, None
+    if lender:
+        segment, message["lends"] = lender.lend(body) if body else None, True
+        if segment:
+            message["loan"] = segment.loan
+        else:
+            lender.forget()
+    waiting, logs = Waiting(message, () if segment else body, segment), gang.logs
     call._running, call.commit = (line, waiting), None
     if call.cancelled:
         raise Cancelled("The call was cancelled.")
@@ -201,6 +208,8 @@ def _exchange(
         call._running = None
         with _counting:
             logs.calls[call.stream_logs] -= 1
+    if lender and segment and answer[0]["ending"] == "returned":
+        lender.take_back(segment)
     logs.flush()
     take_kept_changes(line)
     return answer
@@ -211,7 +220,10 @@ def _results(gang: Gang, name: str, call: Call, outcome: Message, body: memoryvi
     if gang.lost:
         gang.snapshots.rescue()
     if ending == "returned":
-        return _decode(frames.split(body)) if body else [None] * outcome["count"]
+        parts = frames.split(body) if body else [frames.EMPTY] * outcome["count"]
+        for index, borrowed in enumerate(outcome.get("borrowed", ())):
+            parts[index] = borrowed or parts[index]
+        return _decode(parts)
     if ending == "cancelled":
         raise Cancelled("The call was cancelled.")
     if ending == "state_lost":
@@ -220,7 +232,7 @@ def _results(gang: Gang, name: str, call: Call, outcome: Message, body: memoryvi
         raise StartupError(outcome["reason"])
     if ending in ("closed", "workers_missing") or gang.ended:
         raise GangEnded(f"The gang {gang.name} was torn down during the call.")
-    raise error_of(gang, outcome, body)
+    raise error_of(gang, outcome, frames.EMPTY if "loans" in outcome else body)
 
 
 def _decode(parts: list[memoryview]) -> list[Any]:

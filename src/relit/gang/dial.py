@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import os
 
 from relit.backends.base import Allocation
 from relit.faults.kubetorch import VersionMismatchError
@@ -26,12 +27,14 @@ async def dial(
 
     async def greet() -> Message:
         connection = await in_thread(allocation.connect, host)
+        # If the agent sees this in /proc, large bodies can pass between the two as shared memory.
+        descriptor = [os.getpid(), connection.fileno(), os.fstat(connection.fileno()).st_ino]
         secure = _tls_context(allocation.key, server=False) if allocation.key else None
         await asyncio.get_running_loop().create_connection(
             lambda: peer, sock=connection, ssl=secure, server_hostname="" if secure else None
         )
         hello = {"type": "hello", "role": "client" if client else "onlooker", "client": client}
-        return (await peer.request({**hello, "protocol": frames.PROTOCOL}))[0]
+        return (await peer.request({**hello, "protocol": frames.PROTOCOL, "descriptor": descriptor}))[0]
 
     try:
         greeting = await asyncio.wait_for(greet(), timeout_s)

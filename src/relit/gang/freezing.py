@@ -45,11 +45,16 @@ class Frozen:
     project_root: str | None
 
 
-def is_importable(target: Any) -> bool:
+def is_top_level(target: Any) -> bool:
+    """Whether it is what its module has under its name."""
     module = sys.modules.get(getattr(target, "__module__", None) or "")
     path = getattr(target, "__qualname__", "<").split(".")
     found = functools.reduce(lambda owner, name: getattr(owner, name, None), path, module)
-    return found is target and getattr(module, "__file__", None) is not None
+    return found is target
+
+
+def is_importable(target: Any) -> bool:
+    return is_top_level(target) and getattr(sys.modules[target.__module__], "__file__", None) is not None
 
 
 def check_sendable(name: str, source: Source, init_args: Mapping[str, Any] | None) -> None:

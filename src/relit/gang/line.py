@@ -23,6 +23,7 @@ from relit.spec.notices import notice
 from relit.system.store import Store, default_folder
 from relit.wire import frames
 from relit.wire.frames import Chunks, Message
+from relit.wire.lending import Lender, Segment, borrow
 from relit.wire.peer import Answer, Peer
 from relit.wire.plan import Host, Plan
 
@@ -42,6 +43,8 @@ class Waiting:
 
     message: Message
     body: Chunks
+    #: Where the body lies instead, if it was lent.
+    segment: Segment | None = None
     outcome: queue.SimpleQueue[tuple[Message, memoryview]] = field(default_factory=queue.SimpleQueue)
     sent: bool = False
     cancelled: bool = False
@@ -58,6 +61,8 @@ class Line:
         self.ended = False
         #: Whether the lead may have kept changes to the file store, for want of a client.
         self.was_away = not allocation.shares_files
+        #: Where large arguments go, if the lead can map this process's memory.
+        self.lender: Lender | None = None
         #: Whether the gang ended itself because nobody used it.
         self.expired = False
         #: Whether it was, instead, some client that ended it.
@@ -127,6 +132,8 @@ class Line:
             self._peer = earlier
             raise
         self._lost.update({host: Fault(**fault) for host, fault in greeting["lost"].items()})
+        if greeting["shares_memory"] and not self.lender:
+            self.lender = Lender()
         if greeting["plan"]:
             self.plan = Plan.from_json(greeting["plan"])
         peer.on_close = self._dropped
@@ -165,6 +172,8 @@ class Line:
                 self._acknowledging = True
                 self._loop.call_later(_ACKNOWLEDGE_AFTER_S, self._acknowledge)
             if waiting := self.waiting.pop(message["attempt"], None):
+                if "loans" in message:
+                    self._borrow_results(message)
                 waiting.outcome.put((message, body))
         elif kind == "output":
             if not self._logs.add(message, body, on_room=self._read_on):
@@ -181,6 +190,16 @@ class Line:
         elif kind == "expired":
             self.expired = self._closing = True
             self.torn_down = message.get("torn_down", False)
+
+    def _borrow_results(self, outcome: Message) -> None:
+        """The lead keeps them only until the outcome is acknowledged."""
+        try:
+            outcome["borrowed"] = [loan and borrow(loan) for loan in outcome["loans"]]
+        except (OSError, MemoryError) as error:
+            fault = Fault(Kind.CRASH, message=f"The call's results could not be read: {error}")
+            outcome.update(
+                ending="failed", fault=fault.to_json(), died=True, others=[], replaced=[], stacks=[]
+            )
 
     def _read_on(self) -> None:
         self._loop.call_soon_threadsafe(lambda: self._peer.set_reading(True))

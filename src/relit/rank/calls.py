@@ -20,7 +20,7 @@ from relit.rank.loader import Loader
 from relit.rank.probe import Probe
 from relit.rank.stacks import Stacks
 from relit.spec.place import Place
-from relit.wire import payload, shared
+from relit.wire import lending, payload
 from relit.wire.frames import Chunks, Message
 
 _flush_c_streams = ctypes.CDLL(None).fflush
@@ -162,8 +162,8 @@ class Calls:
                 self._loader.build(recipe)
                 return "loaded"
             function = self._loader.resolve(recipe, message.get("method"))
-            if "shared" in message:
-                body = shared.map_private(message["shared"])
+            if "loan" in message:
+                body = lending.borrow(message["loan"])
             args, kwargs = payload.loads(body) if body else ((), {})
             if probe:
                 return probe.run(lambda: _finish(function(*args, **kwargs)))

@@ -29,7 +29,8 @@ from relit.spec.place import Place
 from relit.spec.spec import Spec
 from relit.system.watchdog import Watchdog
 from relit.wire.channel import Channel
-from relit.wire.frames import Message
+from relit.wire.frames import Chunks, Message
+from relit.wire.lending import Lender, Segment
 
 #: For relit's own work between calls, which the controller would take for the user's code.
 _TIDYING_S = 60
@@ -62,6 +63,8 @@ class RankProcess:
         self._main, self._control = main, control
         self._interrupts = Interrupts()
         self._watchdog = Watchdog()
+        self._lender = Lender()
+        self._lent: Segment | None = None
         self._link = host.link = host.Link(control, self._interrupts)
         self._generation: int | None = None
         self._progress = self._restart_count = 0
@@ -168,13 +171,24 @@ class RankProcess:
             os.environ["TORCHELASTIC_RESTART_COUNT"] = str(self._restart_count)
         reply, chunks = self._calls.run_main(message, body)
         self._watcher.forget_cleanup()
-        self._main.send(reply, chunks)
+        self._reply(reply, chunks, lends="lends" in message)
         if reply["type"] == "returned":
             del chunks
             memory.plug_heap_holes()
             with self._watchdog.within(_TIDYING_S):
                 for stack in self._stacks.active:
                     stack.end_call()
+
+    def _reply(self, reply: Message, chunks: Chunks, *, lends: bool) -> None:
+        # The agent has borrowed the last result before it sends another call.
+        if self._lent:
+            self._lender.take_back(self._lent)
+        self._lent = self._lender.lend(chunks) if lends and chunks else None
+        if self._lent:
+            self._main.send({**reply, "loan": self._lent.loan})
+        else:
+            self._lender.forget()
+            self._main.send(reply, chunks)
 
     def _reset(self) -> bool:
         self._generation = None

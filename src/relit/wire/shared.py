@@ -14,9 +14,9 @@ SHARE_FROM_BYTES = 1 << 20
 
 
 class SharedBytes(mmap.mmap):
-    """Memory that other processes of this user can map by `path`, for as long as this object lives."""
+    """Memory that other processes of this user can borrow, for as long as this object lives."""
 
-    path: str
+    loan: tuple[str, int]
 
 
 def allocate(size: int) -> memoryview:
@@ -29,15 +29,9 @@ def allocate(size: int) -> memoryview:
     except BaseException:
         os.close(descriptor)
         raise
-    memory.path = f"/proc/{os.getpid()}/fd/{descriptor}"
+    memory.loan = (f"/proc/{os.getpid()}/fd/{descriptor}", size)
     weakref.finalize(memory, os.close, descriptor)
     return memoryview(memory)
-
-
-def path_of(body: memoryview) -> str | None:
-    """Where another process can map this body, if it is the whole of a shared allocation."""
-    owner = body.obj
-    return owner.path if isinstance(owner, SharedBytes) and len(owner) == len(body) else None
 
 
 def map_private(path: str) -> memoryview:
