@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import psutil
@@ -72,3 +74,16 @@ def _expired(record):
         return '"lasting": true' in record.read_text() and any(record.parent.glob("job-*/ended"))
     except FileNotFoundError:
         return True
+
+
+def run_in_job(folder, source, command, *flags):
+    """A user's script, run to its end by sbatch, salloc or srun. Returns all that it wrote."""
+    (folder / "program.py").write_text(textwrap.dedent(source))
+    environment = support.program_environment()
+    environment["PYTHONPATH"] += f"{os.pathsep}{support.ROOT}"
+    program = f"{sys.executable} program.py >output 2>&1; echo finished >>output"
+    words = [f"--wrap={program}", "--output=/dev/null"] if command == "sbatch" else ["sh", "-c", program]
+    run(command, *flags, *words, cwd=folder, env=environment)
+    output = folder / "output"
+    support.wait_until(lambda: output.exists() and "finished" in output.read_text(), "the job to end", 120)
+    return output.read_text()

@@ -94,8 +94,7 @@ class SlurmAllocation:
                     waits += filter(None, [self._arrivals.follow(job, self._avoid)])
             if self.holdings.workers() < before or self._outage:
                 self._reconcile()
-            if self._outage:
-                waits.append(Wait(f"Slurm's controller: {self._outage[0]}"))
+                waits.append(Wait(self._outage[0] if self._outage else "Slurm has been asked for a new job"))
             if self._most_spare and not waits:
                 waits.append(Wait(self._most_spare.why))
             waiting_for = "; ".join(wait.what for wait in waits) or None
@@ -192,6 +191,7 @@ class SlurmAllocation:
             slot.workers = max(0, min(slot.capacity, slot.workers + missing()))
             if not slot.workers:
                 self.holdings.let_go(job, slot)
+        self.holdings.give_back_nodes()
         # The least that the gang can run on is a job of its own, which may start long before the rest.
         spare = spec.layout.workers - (spec.layout.min_workers or spec.layout.workers)
         if missing() > spare:

@@ -52,10 +52,10 @@ class Arrivals:
             for slot in coming():
                 self._welcome(job, slot, reports.get(slot.node))
             if any(slot.use == Use.RENEWING for slot in job.slots):
-                return Wait(f"a new agent on {', '.join(slot.node for slot in coming())}")
+                return Wait(f"the agent on {', '.join(slot.node for slot in coming())} is being replaced")
             return self._look_into(job, coming(), avoid) if coming() or not job.slots else None
         except OSError as error:
-            return Wait(f"Slurm's controller: {error}", self._holdings.watch.was_waiting(job.id))
+            return Wait(str(error), self._holdings.watch.was_waiting(job.id))
 
     def _lay_out(self, job: Job) -> None:
         shares, task = commands.shares(job.id), job.task
@@ -95,14 +95,14 @@ class Arrivals:
         if status.preempted or (unlucky and self._bad_luck < _MOST_BAD_LUCK):
             self._bad_luck += not status.preempted
             self._holdings.drop(job)
-            return Wait(f"a job in place of Slurm job {job.id}, which lost its nodes", queued=True)
+            return Wait(f"Slurm job {job.id} lost its nodes", queued=True)
         own = self._submitter.scripts.get(job.name)
         ended = status.ending and status.state != "COMPLETING"
         if ended or unlucky or causes.task_failed(log) or (own and own.poll() is not None):
             for_memory = status.state == "OUT_OF_MEMORY" or bool(re.search("oom.kill|Out Of Memory", log))
             how = f"ended ({status.state})" if ended else "failed"
             self._fail(job, f"{how} before its workers were ready", for_memory)
-        return Wait(f"Slurm job {job.id} to start its workers")
+        return Wait(f"Slurm job {job.id} is starting")
 
     def _wait_in_queue(self, job: Job, reason: str, avoid: Collection[str]) -> Wait:
         way_out = causes.way_out(reason, "," in (self._options.partition or ""))
@@ -114,9 +114,7 @@ class Arrivals:
             self._holdings.drop(job)
             words = f"Slurm job {job.id} can never start ({reason}), so it was cancelled."
             raise self._submitter.refusal(job.task, job.workers, words, way_out)
-        return Wait(
-            f"Slurm job {job.id}, which is in the queue{f' ({reason})' if reason else ''}", queued=True
-        )
+        return Wait(f"Slurm job {job.id} is in the queue{f' ({reason})' if reason else ''}", queued=True)
 
     def _fail(self, job: Job, what: str, for_memory: bool = False) -> NoReturn:
         log = self._holdings.files(job).log_tail()

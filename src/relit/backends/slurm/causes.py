@@ -13,12 +13,13 @@ from relit.faults.advice import advice_for
 from relit.faults.fault import Fault, Kind
 
 ASK_FOR_LESS = "Ask for less, or choose another partition=."
+ASK_FOR_LESS_TIME = "Ask for a shorter time=. With relit.Recovery, a run goes on from job to job."
 #: Reasons for which Slurm keeps a job pending, though no wait will end them, and what to change.
 _HOPELESS = {
     r"Partition(Config|NodeLimit)|BadConstraints|MaxMemPerLimit": ASK_FOR_LESS,
-    r"PartitionTimeLimit|\w+MaxWallDurationPerJobLimit": "Ask for a shorter time=.",
-    r"InvalidAccount|AccountNotAllowed|Job's account not permitted.*": "Check account= and partition=.",
-    r"InvalidQOS|QOSNotAllowed|Job's QOS not permitted.*": "Check qos= and partition=.",
+    r"PartitionTimeLimit|\w+MaxWallDurationPerJobLimit": ASK_FOR_LESS_TIME,
+    r"InvalidAccount|AccountNotAllowed|Job's account not .*": "Check account= and partition=.",
+    r"InvalidQOS|QOSNotAllowed|Job's QOS not .*": "Check qos= and partition=.",
     r"(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+": "Change the job's size, or choose another qos=.",
     r"DependencyNeverSatisfied": "Check the --dependency flag.",
 }
@@ -54,10 +55,10 @@ def fault_of(job: Job, node: str, report: Report | None, status: Status | None, 
     if report and report.killed_for_memory:
         what = f"ran out of memory on {node}, and the kernel killed relit's agent there."
         return fault(Kind.HOST_OOM, what, job.task.memory_advice)
-    if state in ("NODE_FAIL", "BOOT_FAIL") or (status and status.running and node not in status.nodes):
+    if status and status.running and node not in status.nodes:
         return fault(Kind.CRASH, f"lost {node}, which has failed.")
-    if "DUE TO NODE FAILURE" in log:
-        return fault(Kind.CRASH, "was ended because one of its nodes failed.")
+    if state in ("NODE_FAIL", "BOOT_FAIL") or "DUE TO NODE FAILURE" in log:
+        return fault(Kind.PREEMPTED if notice else Kind.CRASH, "was ended because one of its nodes failed.")
     if state == "CANCELLED" or (notice and state == "COMPLETING"):
         return fault(Kind.PREEMPTED, "was cancelled, by scancel or by an administrator.")
     if notice:

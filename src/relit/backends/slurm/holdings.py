@@ -22,6 +22,7 @@ class Holdings:
         self.folder = folder
         self.record = Record.load(folder)
         self.watch = Watch()
+        self._oversized: set[str] = set()
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
@@ -81,10 +82,16 @@ class Holdings:
     def let_go(self, job: Job, slot: Slot) -> None:
         slot.use = Use.GONE
         self.files(job).mark(files.stop_mark(slot.node))
-        kept = [other.node for other in job.slots if other.use != Use.GONE]
-        if not kept:
+        if all(other.use == Use.GONE for other in job.slots):
             self.drop(job)
         elif not job.inside:
+            self._oversized.add(job.name)
+
+    def give_back_nodes(self) -> None:
+        """All of a job's at once, since the controller makes a second change of size wait for the first."""
+        oversized, self._oversized = self._oversized, set()
+        for job in (job for job in self.record.jobs if job.name in oversized):
+            kept = {slot.node for slot in job.slots if slot.use != Use.GONE}
             with contextlib.suppress(OSError):
                 nodes = self.watch.fresh(job.id).nodes
                 # The first runs the batch script, so Slurm cannot take it back.

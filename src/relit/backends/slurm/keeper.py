@@ -21,6 +21,7 @@ import time
 from pathlib import Path
 
 from relit.agent.config import AgentConfig
+from relit.backends.slurm import commands
 from relit.backends.slurm.files import STOP, JobFiles, Report, renew_mark, stop_mark
 from relit.faults.fault import Kind
 from relit.system import cgroups, processes
@@ -125,7 +126,19 @@ class Keeper:
                     self._take_notice(Kind.TIME_LIMIT)
                 self._update()
             time.sleep(0.02 if self._report.port is None else 0.1)
+        else:
+            self._end_abandoned_job()
         return False
+
+    def _end_abandoned_job(self) -> None:
+        """A job whose batch script went down with its node would hold the others until its time limit."""
+        names = self._files.names() or set()
+        reports = self._files.reports().items()
+        if self._launch.nodes is None and all(
+            report.code is not None or stop_mark(node) in names for node, report in reports
+        ):
+            with contextlib.suppress(OSError):
+                commands.cancel([os.environ["SLURM_JOB_ID"]])
 
     def _update(self, **changes: object) -> None:
         """A file system that fails for a while must not end the run, so the next look tries again."""

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import fcntl
 import functools
+import math
 import os
 import secrets
 import shutil
@@ -14,7 +15,7 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from relit.backends.slurm import causes, commands, containers, record, script, sizing
+from relit.backends.slurm import causes, commands, containers, parsing, record, script, sizing
 from relit.backends.slurm.files import ENDED, JobFiles, Launch, write_whole
 from relit.backends.slurm.options import Options
 from relit.backends.slurm.parsing import Node
@@ -54,24 +55,20 @@ class Submitter:
         """Slurm's own words, with what was asked for and what there is."""
         likely, _, partitions = self._cluster
         asked = " ".join([*self._options.named_flags(), *self._options.flags])
+        there = f"The partition has {sizing.describe(likely)}."
         if "partition" in words.lower() and not likely:
             there = f"The partitions are {', '.join(partitions)}."
-        else:
-            names = {name for node in likely for name in node.partitions}
-            names &= {*(self._options.partition or "").split(",")} if self._options.partition else names
-            limits = [
-                f"{name} allows {partitions[name].get('MaxTime')}"
-                for name in sorted(names & partitions.keys())
-            ]
-            there = f"The partition has {sizing.describe(likely)}."
-            there += f" As for time, {', '.join(limits)}." if "time" in words.lower() else ""
-        too_large = "configuration" in words or "satisfied" in words
-        way_out = way_out or (causes.ASK_FOR_LESS if too_large else "")
-        message = (
-            f"{words} It asked for {task.describe(workers)}{f', with {asked}' if asked else ''}. "
-            f"{there} {way_out}"
+        # Slurm's reason does not tell too long a job from too large a one.
+        longest = partitions.get(self._options.partition or default_partition(partitions) or "", {}).get(
+            "MaxTime", ""
         )
-        return (ResourceNotAvailableError if way_out == causes.ASK_FOR_LESS else LaunchError)(message.strip())
+        if (parsing.seconds(str(self._options.time)) or 0) > (parsing.seconds(longest) or math.inf):
+            there, way_out = f"The partition's longest time is {longest}.", causes.ASK_FOR_LESS_TIME
+        elif not way_out and ("configuration" in words or "satisfied" in words):
+            way_out = causes.ASK_FOR_LESS
+        kind = ResourceNotAvailableError if way_out == causes.ASK_FOR_LESS else LaunchError
+        wanted = task.describe(workers) + (f", with {asked}" if asked else "")
+        return kind(f"{words} It asked for {wanted}. {there} {way_out}".strip())
 
     def text(
         self, spec: Spec, workers: int, files: JobFiles, exclude: Collection[str] = ()
