@@ -12,11 +12,12 @@ from tests import support
 
 SCRIPT = support.ROOT / "tests" / "testbeds" / "slurm.sh"
 NODES = ["node1", "node2", "node3", "node4"]
+ON_TESTBED = Path("/run/slurm-testbed.dir").exists()
 
 
 def require():
     """These tests crash nodes and cancel jobs, so no other Slurm will do."""
-    if not Path("/run/slurm-testbed.dir").exists():
+    if not ON_TESTBED:
         support.missing("the Slurm testbed: tests/testbeds/slurm.sh up, then slurm.sh exec pytest ...")
 
 

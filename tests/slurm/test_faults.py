@@ -47,7 +47,7 @@ def test_the_cgroups_kill_names_the_setting_and_costs_no_queueing(keywords, sett
 def test_an_agent_killed_for_memory_is_an_out_of_memory_and_is_replaced_in_the_same_job():
     with launch(memory="200Mi") as run:
         before = run(work.where)
-        with pytest.raises(relit.OutOfMemory, match="(?s)killed relit's agent.*now 200 MiB"):
+        with pytest.raises(relit.OutOfMemory, match=r"(?s)killed relit's agent.*now 200 MiB"):
             run.options(workers=[1])(work.fill_memory, True)
         after = run(work.where)
     assert (after[0], after[1][:2]) == (before[0], before[1][:2])

@@ -204,7 +204,8 @@ def test_a_program_uses_the_allocation_that_it_is_in(tmp_path, command):
     from tests.slurm import cluster, work
 
     def launch(backend="slurm", workers=2):
-        return relit.fn(work.run).to(relit.Compute(cpus=1, backend=backend).distribute("spmd", workers=workers))
+        compute = relit.Compute(cpus=1, backend=backend).distribute("spmd", workers=workers)
+        return relit.fn(work.run).to(compute)
 
     def is_here(run):
         return {job for job, *_ in run(work.where)} == {os.environ["SLURM_JOB_ID"]}

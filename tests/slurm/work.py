@@ -74,7 +74,8 @@ def train(folder, path=None):
         optimizer.step()
         state.step += 1
         if first and dist.get_rank() == 0:
-            Path(folder, "steps").open("a").write(".")
+            with Path(folder, "steps").open("a") as file:
+                file.write(".")
         state.commit()
         time.sleep(0.05)
     state.close()

@@ -5,6 +5,7 @@ It outlives an agent that dies, so that the client can have another on the same 
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import ipaddress
@@ -103,6 +104,8 @@ class Keeper:
     def _watch(self, agent: subprocess.Popen[bytes], port_file: Path, kills: int) -> bool:
         """Returns whether the client wants another agent."""
         look_at, leave_at = 0.0, float("inf")
+        # The kernel counts a kill before its victim has ended, and an old kill says nothing of this death.
+        recent_kills = collections.deque([kills], maxlen=20)
         while (now := time.monotonic()) < leave_at:
             if self._report.port is None and port_file.exists():
                 self._update(port=int(port_file.read_text()))
@@ -111,13 +114,15 @@ class Keeper:
                 agent.send_signal(_SIGNAL_FOR[self._notice])
             if self._report.code is None and (code := agent.poll()) is not None:
                 self._update(
-                    code=code, killed_for_memory=code == -signal.SIGKILL and cgroups.oom_kills() > kills
+                    code=code,
+                    killed_for_memory=code == -signal.SIGKILL and cgroups.oom_kills() > recent_kills[0],
                 )
                 leave_at = now + (_LINGER_AFTER_CRASH_S if code else _LINGER_S)
             if self._report.notice and self._report.code is not None:
                 break
             if now >= look_at:
-                look_at, names, kills = now + _LOOK_S, self._files.names(), cgroups.oom_kills()
+                look_at, names = now + _LOOK_S, self._files.names()
+                recent_kills.append(cgroups.oom_kills())
                 if names is None or not names.isdisjoint((STOP, stop_mark(self._node))):
                     break
                 if renew_mark(self._node, self._report.generation) in names and not self._notice:

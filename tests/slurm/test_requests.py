@@ -1,0 +1,139 @@
+"""From options and a compute to what Slurm is asked for. No cluster is needed."""
+
+import json
+import subprocess
+
+import pytest
+
+import relit
+from relit.backends import registry
+from relit.backends.slurm import containers, script, sizing
+from relit.backends.slurm.files import JobFiles
+from relit.backends.slurm.parsing import Node
+from relit.backends.slurm.record import Record
+
+NODES = [
+    Node("small", 32, 128_000, {"v100": 4}, ("gpu",), ("old",)),
+    Node("large", 128, 1_000_001, {"a100": 8}, ("gpu",), ("new", "ib")),
+    Node("plain", 64, 256_000, {}, ("cpu",)),
+]
+
+
+def flags_for(options, workers=4, nodes=NODES, **keywords):
+    options, spec = relit.Slurm(**options), relit.Compute(**keywords).spec()
+    return sizing.task_for(spec, options, sizing.candidates(options, nodes, "cpu"), nodes).flags(workers)
+
+
+@pytest.mark.parametrize(
+    ("options", "keywords", "expected"),
+    [
+        ({}, {"cpus": 2}, "4 2 4000M"),
+        ({}, {"cpus": 0.5, "memory": "1Gi"}, "4 1 1024M"),
+        ({}, {"cpus": 2, "memory_limit": "1Gi"}, "4 2 1536M"),
+        ({"flags": "--mem=0"}, {}, "4 1"),
+        ({"partition": "gpu"}, {"gpus": 2}, "4 16 2 32000M"),
+        ({"partition": "gpu"}, {"gpus": 8}, "4 128 8 125000M"),
+        ({"partition": "gpu", "constraint": "new&ib"}, {"gpus": 1, "cpus": 3}, "4 3 1 125000M"),
+        ({"gpu_type": "v100"}, {"gpus": 1, "gpu_type": "a100"}, "4 16 a100:1 125000M"),
+        ({"partition": "gpu"}, {"gpus": 0.3, "cpus": 1, "memory": "1Gi"}, "2 3 1 3072M"),
+    ],
+)
+def test_tasks_cpus_gpus_and_memory(options, keywords, expected):
+    assert [flag.partition("=")[2] for flag in flags_for(options, **keywords)] == expected.split()
+
+
+def test_memory_is_neither_guessed_nor_given_twice():
+    with pytest.raises(relit.LaunchError, match="give memory="):
+        flags_for({}, nodes=[], gpus=1)
+    with pytest.raises(relit.LaunchError, match="Both memory= and the Slurm flag --mem=4G"):
+        flags_for({"flags": ["--mem=4G"]}, memory="1Gi")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"partition": "gpu\ntouch ran"}, "one line"),
+        ({"flags": ["--comment=a\rb"]}, "one line"),
+        ({"flags": ["--comment=" + "x" * 10_000]}, "the most is 10,000"),
+        ({"flags": ["-p", "gpu"]}, "long form"),
+        ({"flags": ["--reservation mine"]}, "long form"),
+        ({"flags": ["--time=5"]}, "Use time="),
+        ({"flags": ["--gres=lscratch:10,gpu:2"]}, r"Use Compute\(gpus="),
+        ({"flags": {"exclusive": True}}, "list of strings"),
+        ({"time": "soon"}, "not a time limit"),
+        ({"time": 0}, "not a time limit"),
+        ({"time": 1.5}, "not a time limit"),
+        ({"account": ["a"]}, "must be a string"),
+        ({"container": "aptainer"}, "Did you mean 'apptainer'"),
+        ({"use_allocation": "no"}, "True or False"),
+    ],
+)
+def test_a_bad_option_is_refused_when_it_is_given(options, words):
+    with pytest.raises((ValueError, TypeError), match=words):
+        relit.Slurm(**options)
+
+
+def test_options_come_from_pyproject(tmp_path, monkeypatch):
+    lines = [
+        "[tool.relit.slurm]",
+        "account = 1234",
+        "time = 01:30:00",
+        'gpu-type = "a100"',
+        'setup = "ml cuda"',
+    ]
+    (tmp_path / "pyproject.toml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RELIT_BACKEND", "slurm")
+    assert registry.choose(None) == relit.Slurm(
+        account="1234", time="90m", gpu_type="a100", setup=["ml cuda"]
+    )
+
+
+def test_without_slurm_the_error_says_where_to_run(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(relit.LaunchError, match=r"sbatch is not on the PATH.*login node"):
+        relit.Slurm().open("gang", relit.Compute().spec())
+
+
+def test_a_broken_setup_line_stops_the_script_and_swallows_nothing(tmp_path):
+    setup = relit.Slurm(setup=["echo first\r\necho second", "echo 'unclosed", "echo third'"]).setup
+    text = script.render([], setup, [], JobFiles(tmp_path))
+    done = subprocess.run(["bash", "-c", text], capture_output=True, text=True, timeout=30)
+    assert (done.returncode, done.stdout) == (2, "first\nsecond\n")
+    assert "unexpected EOF" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"),
+    [
+        ("nvcr.io/nvidia/pytorch:23.10-py3", "nvcr.io#nvidia/pytorch:23.10-py3"),
+        ("docker://registry:5000/team/image", "registry:5000#team/image"),
+        ("pytorch/pytorch:2.7.1", "pytorch/pytorch:2.7.1"),
+        ("nvcr.io#nvidia/pytorch", "nvcr.io#nvidia/pytorch"),
+        ("/images/my.image/torch.sqsh", "/images/my.image/torch.sqsh"),
+    ],
+)
+def test_pyxis_gets_the_image_in_enroots_spelling(tmp_path, monkeypatch, image, expected):
+    (tmp_path / "pyproject.toml").touch()
+    (tmp_path / "inner").mkdir()
+    monkeypatch.chdir(tmp_path / "inner")
+    spec, gang = relit.Compute(image=relit.Image(image_id=image)).spec(), tmp_path / "gang"
+    wrapping = containers.wrap("pyxis", relit.Slurm(mounts=["/data", "/a:/b:ro"]), spec, gang / "job")
+    assert wrapping.srun_flags == [
+        f"--container-image={expected}",
+        f"--container-mounts={gang}:{gang},{tmp_path}:{tmp_path},/data:/data,/a:/b:ro",
+        f"--container-workdir={tmp_path / 'inner'}",
+    ]
+
+
+def test_a_record_of_another_format_or_a_damaged_one_is_not_misread(tmp_path):
+    Record("gang", True, None, {}).save(tmp_path)
+    assert Record.load(tmp_path).gang == "gang"
+    path = tmp_path / "record.json"
+    assert path.stat().st_mode & 0o077 == 0
+    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 2}))
+    with pytest.raises(relit.VersionMismatchError, match="format 2"):
+        Record.load(tmp_path)
+    path.write_text("[")
+    with pytest.raises(OSError, match="damaged"):
+        Record.load(tmp_path)
