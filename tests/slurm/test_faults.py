@@ -53,7 +53,7 @@ def test_an_agent_killed_for_memory_is_an_out_of_memory_and_is_replaced_in_the_s
     assert (after[0], after[1][:2]) == (before[0], before[1][:2])
 
 
-def test_scancel_is_a_preemption_and_the_next_call_has_a_new_job(tmp_path, background):
+def test_without_recovery_scancel_is_raised_and_the_next_call_has_a_new_job(tmp_path, background):
     with launch() as run:
         job = run(work.where)[0][0]
         call = background(run, work.wait_with, tmp_path)
@@ -64,6 +64,15 @@ def test_scancel_is_a_preemption_and_the_next_call_has_a_new_job(tmp_path, backg
         assert f"Slurm job {job} was cancelled" in str(error)
         [new_job] = {job for job, *_ in run(work.where)}
     assert new_job != job
+
+
+def test_a_cancelled_run_commits_and_loses_no_step(tmp_path, background):
+    with launch("pytorch", relit.Recovery(restarts=0)) as run:
+        job = run(work.where)[0][0]
+        call = background(run, work.train, tmp_path, tmp_path / "run")
+        support.wait_until(lambda: steps_taken(tmp_path) > 5, "training to start")
+        cluster.run("scancel", job)
+        assert_no_step_was_lost(call.result(120), tmp_path)
 
 
 def test_a_preempted_run_commits_waits_in_the_queue_and_loses_no_step(tmp_path, background, occupy):

@@ -67,6 +67,7 @@ def test_options_reach_slurm_and_the_ranks_as_text(tmp_path, monkeypatch):
     options = {
         "partition": "scavenge",
         "account": "physics",
+        "qos": "normal",
         "time": "90m",
         "constraint": "testbed",
         "setup": ["export SET_UP='by the script'", "#SBATCH --hold"],
@@ -89,6 +90,7 @@ def test_options_reach_slurm_and_the_ranks_as_text(tmp_path, monkeypatch):
     support.wait_until(lambda: not cluster.jobs(), "the job to end")
     script = relit.Slurm(**options).script(run.compute)
     assert not cluster.jobs()
+    assert "#SBATCH --qos=normal\n" in script  # without a database, Slurm keeps no QOS
     held = cluster.run("sbatch", "--parsable", "--hold", input=script)
     try:
         assert [cluster.job_field(held, field) for field in fields] == asked
@@ -200,7 +202,8 @@ def test_an_elastic_gang_runs_on_what_the_cluster_has():
 @pytest.mark.parametrize("command", ["salloc", "srun"])
 def test_a_program_uses_the_allocation_that_it_is_in(tmp_path, command):
     program = """
-    import os, signal, relit
+    import os, relit
+    from tests import support
     from tests.slurm import cluster, work
 
     def launch(backend="slurm", workers=2):
@@ -211,12 +214,17 @@ def test_a_program_uses_the_allocation_that_it_is_in(tmp_path, command):
         return {job for job, *_ in run(work.where)} == {os.environ["SLURM_JOB_ID"]}
 
     if __name__ == "__main__":
+        os.environ["SLURM_ARRAY_TASK_ID"] = "7"
         with launch() as run:
             print("here:", is_here(run))
             try:
                 run.options(workers=[0])(work.fill_memory)
             except relit.OutOfMemory as error:
                 print(error)
+            keeper = cluster.agent_of(run, 0).parent()
+            keeper.kill()
+            support.wait_until(lambda: not run.compute.pod_names(), "the loss to be noticed")
+            print("after a loss:", is_here(run), run(work.variables, "SLURM_ARRAY_TASK_ID"))
         try:
             launch(workers=3)
         except relit.ResourceNotAvailableError as error:
@@ -226,6 +234,7 @@ def test_a_program_uses_the_allocation_that_it_is_in(tmp_path, command):
     """
     output = cluster.run_in_job(tmp_path, program, command, "--ntasks=1", "--cpus-per-task=2", "--mem=500M")
     assert "here: True" in output
+    assert "after a loss: True [['7'], ['7']]" in output
     assert "Raise --mem of the sbatch or salloc" in output
     assert "now 500 MiB a node" in output
     assert "too little for 3 worker(s)" in output

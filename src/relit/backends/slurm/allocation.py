@@ -22,7 +22,7 @@ from relit.backends.slurm import causes, files, record
 from relit.backends.slurm.arrivals import WARY_S, Arrivals, Wait
 from relit.backends.slurm.holdings import Holdings
 from relit.backends.slurm.options import Options
-from relit.backends.slurm.record import Use
+from relit.backends.slurm.record import Job, Use
 from relit.backends.slurm.submit import Submitter
 from relit.faults.errors import LaunchError
 from relit.faults.fault import Fault, Kind
@@ -214,22 +214,26 @@ class SlurmAllocation:
             self._most_spare = _Ceiling(workers // 2, str(error), time.monotonic() + _RETRY_AFTER_REFUSAL_S)
 
     def _start(self, spec: Spec, workers: int) -> None:
+        """Off any node that has just fallen silent, unless there is no other."""
         self._started_at = time.monotonic()
-        silent = self._arrivals.silent_nodes() - self._avoid
+        if silent := self._arrivals.silent_nodes() - self._avoid:
+            with contextlib.suppress(LaunchError):
+                self._start_off(spec, workers, self._avoid | silent).wary_until = time.time() + WARY_S
+                return
+        self._start_off(spec, workers, self._avoid)
+
+    def _start_off(self, spec: Spec, workers: int, nodes: Collection[str]) -> Job:
+        holdings = self.holdings
         if job_id := self._submitter.enclosing_job(spec):
-            with self._submitter.start_inside(job_id, spec, workers, self._avoid | silent) as job:
-                self.holdings.number(job.slots)
-                self.holdings.record.jobs.append(job)
-                self.holdings.record.save(self.holdings.folder)
-            return
-        try:
-            job = self._submitter.submit(spec, workers, self._avoid | silent)
-            job.wary_until = time.time() + WARY_S if silent else None
-        except LaunchError:
-            if not silent:
-                raise
-            job = self._submitter.submit(spec, workers, self._avoid)
-        self.holdings.record.jobs.append(job)
+            # Claims are read from the records, this gang's among them.
+            holdings.record.save(holdings.folder)
+            with self._submitter.start_inside(job_id, spec, workers, nodes) as job:
+                holdings.number(job.slots)
+                holdings.record.jobs.append(job)
+                holdings.record.save(holdings.folder)
+        else:
+            holdings.record.jobs.append(job := self._submitter.submit(spec, workers, nodes))
+        return job
 
 
 def _start_janitor(folder: Path) -> subprocess.Popen[bytes]:

@@ -23,6 +23,8 @@ from relit.backends.slurm.files import ENDED, STOP, JobFiles, Launch
 _RECHECK_S = 300.0
 #: For the keepers to see the order to stop, and tidy up.
 _PATIENCE_S = 4.0
+#: Facts about the job that programs read, and that srun neither takes for options nor sets again.
+_FOR_RANKS = ("SLURM_ARRAY_", "SLURM_RESTART_COUNT", "SLURM_SUBMIT_", "SLURM_TMPDIR", "SLURM_JOB_END_TIME")
 
 
 def main(folder: str) -> None:
@@ -34,6 +36,7 @@ def main(folder: str) -> None:
     check_at = _announce_time_limit(files, job_id, launch.warning_s)
     # srun would take the job's own variables, such as SLURM_GPUS_PER_TASK, for options of each step.
     environment = commands.environment_without("SLURM_", "SRUN_") | {"SLURM_OOM_KILL_STEP": "0"}
+    environment.update({name: value for name, value in os.environ.items() if name.startswith(_FOR_RANKS)})
     steps = {subprocess.Popen(command, env=environment): nodes for nodes, command in _steps(launch, job_id)}
     stop_at = math.inf
     while any(step.poll() is None for step in steps) and time.monotonic() < stop_at:
