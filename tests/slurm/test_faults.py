@@ -78,7 +78,7 @@ def test_a_cancelled_run_commits_and_loses_no_step(tmp_path, background):
 def test_a_preempted_run_commits_waits_in_the_queue_and_loses_no_step(tmp_path, background, occupy):
     with launch("pytorch", relit.Recovery(restarts=0), options={"partition": "scavenge"}) as run:
         job = run(work.where)[0][0]
-        call = background(run, work.train, tmp_path, tmp_path / "run")
+        call = background(run, work.train, tmp_path)
         support.wait_until(lambda: steps_taken(tmp_path) > 5, "training to start")
         urgent = occupy("--nodes=4", "--exclusive")
         support.wait_until(
@@ -94,7 +94,7 @@ def test_a_preempted_run_commits_waits_in_the_queue_and_loses_no_step(tmp_path, 
 def test_a_run_commits_before_its_time_limit_and_goes_on_in_a_new_job(tmp_path):
     with launch("pytorch", relit.Recovery(restarts=0), options={"time": 1}) as run:
         job = run(work.where)[0][0]
-        results = run(work.train, tmp_path, tmp_path / "run")
+        results = run(work.train, tmp_path)
         assert [attempt.fault and attempt.fault.kind for attempt in run.attempts] == ["time_limit", None]
     assert_no_step_was_lost(results, tmp_path)
     [new_job] = {result["where"][0] for result in results}

@@ -304,8 +304,9 @@ class Gang:
                     return self.events.reshaped(began_at, mending=mending)
                 except OSError as error:
                     faults = [self._explain(host) for host in hosts if host.id in self.lost]
+                    # A time limit that is shorter than the set-up would end every replacement too.
                     routine = faults and (
-                        newcomers.isdisjoint(self.lost) or all(fault.kind in _NOTICES for fault in faults)
+                        newcomers.isdisjoint(self.lost) or all(each.kind == Kind.PREEMPTED for each in faults)
                     )
                     failed_starts += not routine
                     if failed_starts > _FAILED_STARTS:
