@@ -139,9 +139,9 @@ def test_fifty_preemptions_lose_nothing(run):
 
 
 @slow
-def test_a_streaming_loader_goes_on_where_each_rank_was(run):
+def test_a_streaming_loader_goes_on_where_each_rank_was(site, run):
     if not all(run(training.has_torchdata)):
-        support.missing("torchdata on the workers")
+        (support.missing if site.name == "local" else pytest.skip)("torchdata on the workers")
     results = run(training.read_stream, {0: (0, 20, "kill")})
     for rank, (began, seen) in enumerate(results):
         assert began in (16, 20)

@@ -12,6 +12,8 @@ from relit.torch import ResumableSampler, StateMismatch, StepGuard, TrainState
 from tests.torch.forked import run_ranks
 from tests.torch.state import loops
 
+pytestmark = pytest.mark.slow
+
 FSDP = {"wrap": "fsdp", "width": 7}
 
 
