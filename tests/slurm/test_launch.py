@@ -110,7 +110,8 @@ def test_options_reach_slurm_and_the_ranks_as_text(tmp_path, monkeypatch):
         ({}, {"gpus": 1, "workers": 25}, r"25 task\(s\).*4 node\(s\).*Ask for less"),
         ({}, {"gpus": 1, "gpu_type": "h100"}, "1 h100 GPU.*6 fake GPU"),
         ({}, {"memory": "7Gi"}, "7 GiB of memory.*6 GiB"),
-        ({"flags": ["--nodes=5"]}, {"workers": 5}, r"never start \(PartitionConfig\).*--nodes=5.*4 node"),
+        # Slurm gives one reason on submission, and the other once its scheduler has looked at the job.
+        ({"flags": ["--nodes=5"]}, {"workers": 5}, r"start \(Partition(Config|NodeLimit)\).*nodes=5.*4 node"),
         ({"setup": "module load cuda"}, {}, "(?s)before its workers were ready.*module: command not found"),
         ({}, {"image": relit.Image(python_path="/no/python")}, "(?s)/no/python: No such file"),
     ],
