@@ -40,12 +40,12 @@ class Killer(threading.Thread):
         while not (steps := journal(self.folder, 0)):
             if self.done.wait(0.1):
                 return
-        due, turn, killed = steps[0][2] + self.period_s / 2, 0, set()
+        due, turn, reached = steps[0][2] + self.period_s / 2, 0, 0
         while not self.done.wait(max(0.05, due - time.monotonic())):
-            # A rank that is still recovering is killed once it has taken a step.
+            # The next kill waits until the run is past the last one, so that even a slow machine finishes.
             steps = journal(self.folder, turn % self.ranks)
-            if steps and steps[-1][0] not in killed and time.monotonic() - steps[-1][2] < 1:
-                killed.add(steps[-1][0])
+            if steps and steps[-1][1] > reached:
+                reached = steps[-1][1] + 1
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(steps[-1][0], signal.SIGKILL)
                 due, turn = max(due + self.period_s, time.monotonic() + self.period_s / 2), turn + 1

@@ -111,7 +111,7 @@ def on_gang(function, ranks: int, *arguments):
     import relit
 
     compute = relit.Compute(cpus=1, backend="local").distribute("pytorch", workers=ranks)
-    with relit.fn(function).to(compute, recovery=relit.Recovery()) as remote:
+    with relit.fn(function).to(compute, recovery=relit.Recovery(restarts=1000)) as remote:
         return remote(*arguments)[0]
 
 
