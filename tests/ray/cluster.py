@@ -22,7 +22,6 @@ _SETTINGS = {
     # Five nodes share what may be a small machine.
     "RAY_agent_register_timeout_ms": "180000",
     "RAY_worker_register_timeout_seconds": "180",
-    "RAY_enable_metrics_collection": "0",
 }
 
 
@@ -36,7 +35,7 @@ def running():
     require()
     cluster = _started_once()
     if isinstance(cluster, Exception):
-        raise cluster
+        raise RuntimeError(f"The Ray cluster did not start: {cluster}")
     return cluster
 
 

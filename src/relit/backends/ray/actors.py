@@ -7,6 +7,7 @@ itself when nothing uses it: its keeper does that, and a janitor if the keeper i
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -110,7 +111,7 @@ class Keeper:
         context, address = ray.get_runtime_context(), ray.util.get_node_ip_address()
         for mark, value in {FOLDER: folder, ADDRESS: address, PYTHON: sys.executable}.items():
             command = [word.replace(mark, str(value)) for word in command]
-        command[-1] = command[-1].replace('"owner_pid": null', f'"owner_pid": {os.getpid()}')
+        command[-1] = json.dumps({**json.loads(command[-1]), "owner_pid": os.getpid()})
         key = (folder / "key").read_text()
         # A child inherits the signals that Ray blocks in its threads.
         signal.pthread_sigmask(signal.SIG_SETMASK, [])

@@ -231,11 +231,11 @@ class RayAllocation:
             seat.look(nodes)
             if seat.host:
                 self._failed_starts = 0
-            elif lost := causes.of_node(nodes.get(seat.node or "")) or seat.fault():
+            elif causes.of_node(nodes.get(seat.node or "")):
                 self._drop([seat])
-                self._failed_starts += (
-                    lost.kind != Kind.PREEMPTED and nodes.get(seat.node or "", None) is not None
-                )
+            elif lost := seat.fault():
+                self._drop([seat])
+                self._failed_starts += lost.kind != Kind.PREEMPTED
                 if self._failed_starts >= _FAILED_STARTS:
                     self._failed_starts = 0
                     raise StartupError(f"Workers could not start on Ray. {lost.message}")
