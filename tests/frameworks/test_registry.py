@@ -12,6 +12,7 @@ from relit.frameworks.bound import own_devices
 from relit.frameworks.environment import rank_environment
 from relit.spec.place import Place
 from relit.spec.spec import Layout, Spec
+from tests import support
 from tests.frameworks import rig
 
 
@@ -97,6 +98,23 @@ def test_a_missing_framework_says_what_to_install(framework, module, advice):
         pytest.skip(f"{module} is installed")
     with pytest.raises(relit.LaunchError, match=advice):
         relit.fn(ring_variables).to(relit.Compute(cpus=1).distribute(framework, workers=2))
+
+
+def test_a_module_of_the_users_own_may_have_a_librarys_name(tmp_path):
+    (tmp_path / "jax.py").write_text("WHO = 'a dog'")
+    source = """
+        import relit
+
+        def who():
+            import jax
+            return jax.WHO
+
+        if __name__ == "__main__":
+            print(relit.fn(who).to(relit.Compute(cpus=1))())
+    """
+    output = support.run_program(tmp_path, source)
+    assert "a dog" in output
+    assert "JaxStack does not fit what was imported" in output
 
 
 class Unsendable(relit.Framework):

@@ -331,6 +331,7 @@ RELAY_EXCEPTIONS = frozenset(
         "RayTaskError",
         "SignalException",
         "TrainingFailedError",
+        "UnavailableError",
         "ncclInternalError",
         "ncclSystemError",
         "ncclUnhandledCudaError",

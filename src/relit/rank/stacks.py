@@ -67,6 +67,11 @@ class Stacks(importlib.abc.MetaPathFinder):
         return spec
 
     def _activate(self, stack: str) -> None:
-        self.active.append(pkgutil.resolve_name(stack)(self.rank))
+        try:
+            self.active.append(pkgutil.resolve_name(stack)(self.rank))
+        except (ImportError, AttributeError) as error:
+            # It is an unknown release, or a module of the user's own that has the library's name.
+            print(f"relit: {stack} does not fit what was imported, and is left out: {error}", file=sys.stderr)
+            return
         for watch in self._watchers:
             watch(self.active[-1])
