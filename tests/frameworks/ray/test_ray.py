@@ -10,6 +10,9 @@ from benchmarks import programs
 from examples.frameworks import train_ray as example
 from tests.frameworks import rig
 
+# Every run of a trainer starts new processes, and each imports torch.
+pytestmark = pytest.mark.timeout(400)
+
 
 @pytest.fixture(scope="module", autouse=True)
 def offline():
@@ -51,7 +54,7 @@ def test_out_of_memory_on_one_rank_then_a_trainer_under_a_tuner(gang):
 
 
 def test_find_batch_size(gang):
-    gang.check_batch_size(start=2048, most=16384, multiple_of=2048, kwargs={"steps": 2})
+    gang.check_batch_size(start=3072, most=16384, multiple_of=3072, kwargs={"steps": 2})
 
 
 def test_a_lost_head_takes_a_new_cluster(gang):

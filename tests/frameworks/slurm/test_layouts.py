@@ -38,9 +38,10 @@ def in_tensorflow():
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(("framework", "function"), [("horovod", in_horovod), ("tensorflow", in_tensorflow)])
-def test_the_same_ranks_and_gpus_as_pytorch(framework, function):
+@pytest.mark.parametrize("framework", ["horovod", "tensorflow"])
+def test_the_same_ranks_and_gpus_as_pytorch(framework):
     cluster.require()
+    function = {"horovod": in_horovod, "tensorflow": in_tensorflow}[framework]
     compute = relit.Compute(cpus=2, gpus=2, backend=relit.Slurm(flags=["--ntasks-per-node=1"]))
     with relit.fn(in_pytorch).to(compute.distribute("pytorch", workers=2)) as remote:
         places = remote()

@@ -26,7 +26,7 @@ def test_out_of_memory_on_one_rank(gang):
 
 def test_find_batch_size(gang):
     kwargs = {"size": 128, "steps": 4, "rate": 2e-3}
-    gang.check_batch_size(start=8, most=256, multiple_of=8, steps=1, kwargs=kwargs)
+    gang.check_batch_size(start=8, most=256, multiple_of=8, steps=2, kwargs=kwargs)
 
 
 @pytest.mark.gpu

@@ -43,7 +43,7 @@ def test_after_a_kill_it_resumes_from_its_own_checkpoint(gang, tmp_path):
 
 
 def test_find_batch_size(gang):
-    gang.check_batch_size(start=8, most=256, multiple_of=8, steps=1)
+    gang.check_batch_size(start=8, most=256, multiple_of=8, steps=2)
 
 
 def test_the_example_runs():
