@@ -184,3 +184,24 @@ def test_notebook_cells_run_again_on_the_warm_gang(tmp_path):
 def test_neither_relit_nor_its_agent_imports_torch(tmp_path):
     source = "import sys, relit, relit.agent.main; relit.fn, relit.Recovery; print('torch' in sys.modules)"
     assert run_program(tmp_path, source) == "False\n"
+
+
+def test_an_edit_to_a_module_that_only_ranks_import_runs_at_the_next_to(tmp_path):
+    program = """
+    import os, pathlib, relit
+
+    def read():
+        from models import net  # A folder with no __init__.py is no part of a loose script's project.
+        return net.VALUE, os.getpid()
+
+    if __name__ == "__main__":
+        net = pathlib.Path("models/net.py")
+        net.parent.mkdir()
+        net.write_text("VALUE = 'old'")
+        remote = relit.fn(read).to(relit.Compute())
+        first = remote()
+        assert remote.deploy()() == first
+        net.write_text("VALUE = 'newer'")
+        print(first[0], remote.deploy()()[0])
+    """
+    assert run_program(tmp_path, program) == "old newer\n"

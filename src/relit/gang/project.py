@@ -5,16 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import shlex
-import site
 import subprocess
 import sys
-import sysconfig
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from relit.spec.quantities import format_bytes
-from relit.system.python import PACKAGE_PARENT
+from relit.system.python import is_users
 from relit.wire.recipe import Manifest, digest_of
 
 MAX_PROJECT_BYTES = 256 << 20
@@ -27,22 +25,6 @@ _SETTLED_NS = 2 * 10**9
 
 #: By project and path: the stamp, digest and contents that a file had at the last `.to()`.
 _read_before: dict[tuple[str, str], dict[str, tuple[object, str, bytes]]] = {}
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    paths = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")]
-    paths += [*site.getsitepackages(), site.getusersitepackages(), os.path.join(PACKAGE_PARENT, "relit")]
-    return tuple({os.path.join(spell(path), "") for path in paths for spell in (os.path.realpath, str)})
-
-
-def is_installed(path: str) -> bool:
-    """Whether a path belongs to this interpreter's own libraries, which workers have for themselves."""
-    return os.path.join(path, "").startswith(_library_folders())
-
-
-def is_users(path: str) -> bool:
-    return not is_installed(path) and "/site-packages/" not in path and "/dist-packages/" not in path
 
 
 def is_inside(path: str, folder: str) -> bool:

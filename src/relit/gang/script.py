@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from relit.gang import project
+from relit.system.python import is_users
 from relit.wire.recipe import ModuleRef
 
 
@@ -28,7 +29,7 @@ def main_script() -> Script | None:
     """None in a notebook or a shell, and when the program is an installed tool."""
     main = sys.modules["__main__"]
     given = getattr(main, "__file__", None)
-    if not given or not project.is_users(os.path.abspath(given)) or (tree := _as_it_started(given)) is None:
+    if not given or not is_users(os.path.abspath(given)) or (tree := _as_it_started(given)) is None:
         return None
     file = project.real_path(_absolute(given))
     if main.__spec__ and main.__spec__.name != "__main__":

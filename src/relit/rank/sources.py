@@ -1,6 +1,7 @@
 """Importing the user's modules as they were at `.to()`, whatever has been edited since.
 
 Modules keep their own paths, so `__file__` leads to the data beside them. Only the text is frozen.
+A user's module that was not frozen is read from the disk, and an edit is still noticed at the next `.to()`.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ import sys
 import types
 from collections.abc import Callable
 from typing import Any
+
+from relit.system.python import is_users
 
 _DISK_LOADERS: list[Any] = [
     (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
@@ -29,14 +32,25 @@ class Sources:
         self._folders: set[str] = set()
         #: The path and digest that each module was loaded from.
         self._loaded: dict[str, tuple[str, str]] = {}
+        #: The path and stamp of each module that was found on the disk, outside the interpreter's libraries.
+        self._unfrozen: dict[str, tuple[str, object]] = {}
         sys.path_hooks.insert(0, self._finder_for)
 
     def is_stale(self, digests: dict[str, str]) -> bool:
         """Whether a module that this process has imported would differ under `digests`."""
         return any(
             name in sys.modules and digests.get(path) != digest
-            for name, (path, digest) in self._loaded.items()
+            for name, (path, digest) in list(self._loaded.items())
+        ) or any(
+            name in sys.modules and _stamp(path) not in (stamp, None)
+            for name, (path, stamp) in list(self._unfrozen.items())
         )
+
+    def watch(self, spec: machinery.ModuleSpec | None) -> machinery.ModuleSpec | None:
+        # A look-up of a module that is loaded already says nothing of what it was loaded from.
+        if spec and spec.name not in sys.modules and spec.origin and spec.origin.endswith(".py"):
+            self._unfrozen[spec.name] = (spec.origin, _stamp(spec.origin))
+        return spec
 
     def use(self, digests: dict[str, str]) -> None:
         self._digests = digests
@@ -56,9 +70,18 @@ class Sources:
         return self._read(self._digests[real])
 
     def _finder_for(self, folder: str) -> _FrozenFinder:
-        if os.path.realpath(folder) not in self._folders:
+        real = os.path.realpath(folder)
+        if real not in self._folders and not (os.path.isdir(real) and is_users(os.path.join(real, ""))):
             raise ImportError
         return _FrozenFinder(folder, self)
+
+
+def _stamp(path: str) -> object:
+    try:
+        stat = os.stat(path)
+    except OSError:
+        return None
+    return stat.st_size, stat.st_mtime_ns
 
 
 class _FrozenFinder(machinery.FileFinder):
@@ -72,7 +95,7 @@ class _FrozenFinder(machinery.FileFinder):
             return on_disk
         stem = os.path.join(self.path, fullname.rpartition(".")[2])
         package = self._sources.spec_for(fullname, os.path.join(stem, "__init__.py"))
-        return package or self._sources.spec_for(fullname, stem + ".py") or on_disk
+        return package or self._sources.spec_for(fullname, stem + ".py") or self._sources.watch(on_disk)
 
 
 class _FrozenLoader(machinery.SourceFileLoader):

@@ -19,7 +19,7 @@ import warnings
 from typing import NoReturn
 
 from relit.faults import diagnose
-from relit.system import gpus, processes
+from relit.system import gpus, processes, python
 from relit.wire.channel import Channel
 
 #: A rank's two channels, its standard output and error, and the file for its stacks.
@@ -62,6 +62,7 @@ def _import(modules: tuple[str, ...]) -> None:
     if "torch" in sys.modules and sys.modules["torch"].distributed.is_available():
         importlib.import_module("relit.frameworks.pytorch.groups")
     diagnose.prepare()
+    python.library_folders()
     gc.freeze()
     gc.enable()
 

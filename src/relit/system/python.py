@@ -1,8 +1,11 @@
-"""Starting one of relit's own programs in another interpreter."""
+"""The interpreter: which files are its libraries, and starting one of relit's own programs in another."""
 
 from __future__ import annotations
 
+import functools
 import os
+import site
+import sysconfig
 
 #: The folder that holds this copy of the relit package.
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -18,3 +21,19 @@ _BOOTSTRAP = (
 def command(python: str, module: str, *arguments: str, home: str = PACKAGE_PARENT) -> list[str]:
     """A command line that calls `module.main(*arguments)` with this very copy of relit, or that in `home`."""
     return [python, "-c", _BOOTSTRAP, home, module, *arguments]
+
+
+@functools.cache
+def library_folders() -> tuple[str, ...]:
+    paths = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")]
+    paths += [*site.getsitepackages(), site.getusersitepackages(), os.path.join(PACKAGE_PARENT, "relit")]
+    return tuple({os.path.join(spell(path), "") for path in paths for spell in (os.path.realpath, str)})
+
+
+def is_installed(path: str) -> bool:
+    """Whether a path belongs to this interpreter's own libraries, which workers have for themselves."""
+    return os.path.join(path, "").startswith(library_folders())
+
+
+def is_users(path: str) -> bool:
+    return not is_installed(path) and "/site-packages/" not in path and "/dist-packages/" not in path
