@@ -205,3 +205,64 @@ def test_an_edit_to_a_module_that_only_ranks_import_runs_at_the_next_to(tmp_path
         print(first[0], remote.deploy()()[0])
     """
     assert run_program(tmp_path, program) == "old newer\n"
+
+
+def test_an_awaited_call_that_runs_out_of_data_raises(run):
+    async def main():
+        return await run(lambda: next(iter([])), async_=True)
+
+    with pytest.raises(RuntimeError, match="StopIteration") as caught:
+        asyncio.run(asyncio.wait_for(main(), 60))
+    assert isinstance(caught.value.__cause__, relit.RemoteError)
+
+
+def test_callables_sent_at_once_share_their_computes_gang():
+    async def main(compute):
+        return await asyncio.gather(*(relit.fn(each).to_async(compute) for each in (work.run, os.getpid)))
+
+    run, getpid = asyncio.run(main(relit.Compute()))
+    with run, getpid:
+        assert run(os.getpid) == getpid()
+
+
+def test_a_handle_whose_instances_were_built_again_with_other_arguments_says_so(capsys):
+    compute = relit.Compute()
+    with relit.cls(collections.Counter).to(compute, init_args={"a": 1}) as first:
+        relit.cls(collections.Counter).to(compute, init_args={"a": 1})
+        assert first.total() == 1
+        assert not capsys.readouterr().err
+        relit.cls(collections.Counter).to(compute, init_args={"a": 2})
+        assert first.total() == first.total() == 2
+        assert capsys.readouterr().err.count("other init_args") == 1
+
+
+def test_a_fork_cannot_use_its_parents_handle_and_gets_its_own_results_by_name(tmp_path):
+    program = """
+    import multiprocessing, os, signal, time, relit
+
+    def echo(value, wait=False):
+        open(f"came-{value}", "w").close()
+        while wait and not (os.path.exists("came-1") and os.path.exists("came-2")):
+            time.sleep(0.01)
+        return value
+
+    def child(value):
+        signal.alarm(60)
+        try:
+            remote(value)
+        except RuntimeError as error:
+            assert "forked" in str(error)
+            assert relit.fn(name=remote.name)(value, wait=True) == value
+        else:
+            raise AssertionError
+
+    if __name__ == "__main__":
+        with relit.fn(echo, name="forks").to(relit.Compute()) as remote:
+            forks = [multiprocessing.get_context("fork").Process(target=child, args=[n]) for n in (1, 2)]
+            for step in ("start", "join"):
+                for fork in forks:
+                    getattr(fork, step)()
+            assert [fork.exitcode for fork in forks] == [0, 0]
+            assert remote(3) == 3
+    """
+    run_program(tmp_path, program)

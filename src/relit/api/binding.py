@@ -34,6 +34,7 @@ from relit.gang.gang import Gang
 from relit.gang.snapshots import Stash
 from relit.gang.supplies import Packer, check_steps
 from relit.rank.host import in_rank
+from relit.spec.notices import notice
 from relit.spec.spec import Spec
 
 #: Gives the code for workers that share the client's files, or for those that do not.
@@ -83,6 +84,8 @@ class Binding:
         #: Whether the class builds a TrainState as it is built itself.
         self.keeps_state = False
         self._lost_state = False
+        #: Whether another handle has since built the class with other arguments.
+        self._displaced = False
         #: Snapshots on their way to other compute.
         self._carried: Stash | None = None
         self.lock = threading.RLock()
@@ -102,7 +105,7 @@ class Binding:
                 "A worker cannot call .to(). If this is a script's top level, which workers import, put that "
                 'code under `if __name__ == "__main__":`.'
             )
-        with self.lock:
+        with self.lock, gangs.turn_on(compute):
             self.named |= reuse
             spec, backend = compute.spec(), registry.choose(compute.backend)
             self.serializations = compute._serializations()
@@ -182,10 +185,18 @@ class Binding:
                 ):
                     raise ValueError(f"There is no running gang with {self.name}. Call .to(compute) first.")
         assert self.gang
+        self.gang.check_owner()
         return self.gang
 
     def call(self, call: Call) -> Any:
         attempts = self.attempts = []
+        self.running_gang()
+        if self._displaced:
+            self._displaced = False
+            notice(
+                f"This handle now reaches the instances of {self.name} that a later .to() built with other "
+                "init_args. A gang keeps one set for each class: give each a Compute of its own to keep both."
+            )
         try:
             return self.policy.run(self, call, attempts) if self.policy else self.attempt(call, attempts)
         except BaseException:
@@ -380,6 +391,9 @@ class Binding:
                 gangs.release(gang)
             raise
         self._use(gang)
+        for user in gangs.users_of(gang):
+            if user.name == self.name and user._code:
+                user._displaced = user is not self and user._code.init_args != code.init_args
         self.launched |= is_new
         compute._gang, self._code, self._cell = gang, code, gangs.current_cell()
         self._carried = None

@@ -28,6 +28,14 @@ DEFAULT_INACTIVITY_S = 3600.0
 _lock = threading.RLock()
 #: Each gang, with the live handles' bindings that use it.
 _users: dict[Gang, weakref.WeakSet[Any]] = {}
+_turns: weakref.WeakKeyDictionary[object, threading.RLock] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_turns.clear)
+
+
+def turn_on(compute: object) -> threading.RLock:
+    """Held while a callable is sent to a compute, so that two sent at once share its gang."""
+    with _lock:
+        return _turns.setdefault(compute, threading.RLock())
 
 
 def launch(service: str, backend: Backend, spec: Spec) -> Gang:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import queue
 import secrets
 import threading
@@ -36,7 +37,8 @@ class Cancelled(RuntimeError):
 
 
 def _new_id() -> str:
-    return f"{_PROGRAM}-{next(_numbers)}"
+    # Forks of one program may call the same named gang, which runs an attempt of a known id only once.
+    return f"{_PROGRAM}{os.getpid():x}-{next(_numbers)}"
 
 
 @dataclass(slots=True)

@@ -44,6 +44,8 @@ class Frozen:
     content: dict[str, Buffer] = field(repr=False)
     #: The project in whose copy ranks run, or None where they share the client's files.
     project_root: str | None
+    #: The digest of a class's arguments.
+    init_args: str | None
 
 
 def is_top_level(target: Any) -> bool:
@@ -128,7 +130,8 @@ def freeze(name: str, source: Source, init_args: Mapping[str, Any] | None, *, in
         argv=list(sys.argv),
     )
     entry = {"recipe": keep(recipe.encode()), "is_class": recipe.is_class}
-    return Frozen(name, entry, manifests, content, None if in_place else next(iter(roots), os.getcwd()))
+    project_root = None if in_place else next(iter(roots), os.getcwd())
+    return Frozen(name, entry, manifests, content, project_root, arguments)
 
 
 def _locate(source: Source, script: Script | None) -> tuple[ModuleRef | None, str | None]:

@@ -280,7 +280,16 @@ class Gang:
         line.on_loss = self.snapshots.rescue_if_idle
         return line
 
+    def check_owner(self) -> None:
+        """A fork has no I/O thread, so it would wait for ever."""
+        if self.owner_pid != os.getpid():
+            raise RuntimeError(
+                f"The gang {self.name} belongs to the process that this one was forked from. Call it there, "
+                "from threads if need be, or give the handle a name= and find it here with from_name."
+            )
+
     def _check_alive(self) -> None:
+        self.check_owner()
         if self.ended:
             torn_down = self._released or (self.line is not None and self.line.torn_down)
             why = "was torn down" if torn_down else "ended after its inactivity_ttl"

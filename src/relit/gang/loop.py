@@ -46,6 +46,11 @@ async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(function(*arguments))
+            except StopIteration as error:
+                # `await` would take it for the result.
+                failure = RuntimeError(f"The call raised StopIteration: {error}")
+                failure.__cause__ = error
+                future.set_exception(failure)
             except BaseException as error:
                 future.set_exception(error)
 
