@@ -1,4 +1,4 @@
-"""What a fault, a start and a call cost: relit beside torchrun, Ray actors, Monarch actors and the floor."""
+"""What a fault, a start and a call cost: relit beside its peers, and the floor."""
 
 from __future__ import annotations
 
@@ -12,17 +12,21 @@ from benchmarks import journal, programs, report, workload
 from benchmarks.report import FASTEST_PEER, Measure
 
 MEASURES = (
-    Measure("oom", "out-of-memory to the next step", "ms", {FASTEST_PEER: 1 / 1.5, "torchrun": 30}),
-    Measure("sigkill", "SIGKILL to the next step", "ms", {FASTEST_PEER: 10}),
-    Measure("start", "program start to the first step", "s", {FASTEST_PEER: 1}),
-    Measure("empty_call", "empty call", "µs", {FASTEST_PEER: 2}),
+    Measure("oom", "out-of-memory to the next step", "ms", {FASTEST_PEER: 1, "torchrun": 75}),
+    Measure("sigkill", "SIGKILL to the next step", "ms", {FASTEST_PEER: 20}),
+    Measure("start", "program start to the first step", "s", {FASTEST_PEER: 1.5}),
+    Measure("empty_call", "empty call", "µs", {FASTEST_PEER: 4}),
     Measure("warm_call", "call with no fault to its step", "ms", {}),
+    Measure("argument", "256 MB argument to all ranks", "ms", {FASTEST_PEER: 1}),
+    Measure("result", "256 MB result", "ms", {FASTEST_PEER: 1}),
+    Measure("idle_memory", "memory when idle", "MiB", {FASTEST_PEER: 2}),
 )
 
 # Each system's module in benchmarks.systems.
 SYSTEMS = {
     "relit": "relit_gang",
     "torchrun": "torchrun_worker",
+    "ray-train": "ray_train",
     "ray": "ray_actors",
     "monarch": "monarch_actors",
     "floor": "floor",

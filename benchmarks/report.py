@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 
-# Seconds, by system and then by measure.
+# Seconds, or bytes, by system and then by measure.
 Samples = Mapping[str, Mapping[str, Sequence[float]]]
 
 FASTEST_PEER = "fastest peer"
 _NOT_PEERS = ("relit", "floor")
-_PER_SECOND = {"s": 1, "ms": 1e3, "µs": 1e6}
+_SCALES = {"s": 1, "ms": 1e3, "µs": 1e6, "MiB": 2**-20}
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def machine() -> dict[str, str]:
 
 def as_text(measures: Sequence[Measure], samples: Samples) -> str:
     figures = [["median (quartiles)", *samples]]
-    comparisons = [["measure", "against", "relit is, times faster", "target", ""]]
+    comparisons = [["measure", "against", "relit is, times better", "target", ""]]
     for measure in measures:
         cells = [_summary(taken.get(measure.name, ()), measure.unit) for taken in samples.values()]
         figures.append([f"{measure.title}, {measure.unit}", *cells])
@@ -103,7 +103,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _summary(seconds: Sequence[float], unit: str) -> str:
-    values = [value * _PER_SECOND[unit] for value in seconds]
+    values = [value * _SCALES[unit] for value in seconds]
     if len(values) < 2:
         return "".join(map(_figure, values))
     low, median, high = map(_figure, statistics.quantiles(values, method="inclusive"))

@@ -5,13 +5,16 @@ torch is imported inside the function, so that no system's driver has to import 
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
+from typing import Any
 
 from benchmarks.journal import Sample
 
 FEATURES = 1024
 BATCH_SIZE = 32
+ARRAY_BYTES = 256 * 10**6
 FAULTS = ("oom", "sigkill")
 
 # More than any address space, so the allocator refuses it whatever the overcommit policy.
@@ -48,3 +51,17 @@ def train(sample: Sample, fault: str | None = None) -> None:
 
 def nothing() -> None:
     """The empty call."""
+
+
+@functools.cache
+def give() -> Any:
+    """The large array. It is made once, so that only its journey is timed."""
+    import numpy
+
+    return numpy.ones(ARRAY_BYTES, "uint8")
+
+
+def take(array: Any) -> None:
+    """Read a byte of every 64 KiB, so that a mapping that is never touched does not pass for a transfer."""
+    if array[::65536].sum() != -(-ARRAY_BYTES // 65536):
+        raise ValueError("the array did not arrive whole")

@@ -40,11 +40,11 @@ def test_a_sample_needs_one_fault_and_one_step_of_every_rank(tmp_path, faults, s
 
 
 def test_relit_is_compared_with_the_fastest_peer_and_never_with_the_floor():
-    seconds = {"relit": [1, 2, 90], "torchrun": [50], "ray": [3], "monarch": [1.5], "floor": [1]}
+    seconds = {"relit": [1, 2, 90], "torchrun": [50], "ray": [4], "monarch": [3], "floor": [1]}
     samples = {system: {"oom": taken} for system, taken in seconds.items()}
     found = report.ratios(recovery.MEASURES[0], samples)
     assert [(ratio.system, ratio.times_faster, ratio.verdict) for ratio in found] == [
-        ("monarch", 0.75, "met"),
+        ("monarch", 1.5, "met"),
         ("torchrun", 25, "MISSED"),
     ]
     text = report.as_text(recovery.MEASURES, samples)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 from multiprocessing.connection import Connection, wait
 
+from benchmarks import workload
 from benchmarks.systems import schedule, tuning
 
 
@@ -55,6 +56,14 @@ def main() -> None:
 
     [port] = call(pipes[:1], "serve_store")
     schedule.measure(journal, tuning.TunedDriver(port, train_all).train, lambda: call(pipes, "nothing"))
+
+    copy = workload.give().copy()
+
+    def copy_array(*_: object) -> object:
+        copy[:] = workload.give()
+        return copy
+
+    schedule.measure_arrays(journal, copy_array, copy_array)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import ray
 
 from benchmarks.programs import require_only_loopback
 from benchmarks.systems import schedule, tuning
 
 
-def main() -> None:
-    journal, ranks = schedule.arguments()
+@contextlib.contextmanager
+def cluster(ranks: int) -> Iterator[None]:
     require_only_loopback()
     # The actors take every CPU, so Ray keeps no idle worker.
     ray.init(
@@ -21,9 +24,15 @@ def main() -> None:
         _node_ip_address="127.0.0.1",
     )
     try:
-        measure(journal, ranks)
+        yield
     finally:
         ray.shutdown()
+
+
+def main() -> None:
+    journal, ranks = schedule.arguments()
+    with cluster(ranks):
+        measure(journal, ranks)
 
 
 def measure(journal: str, ranks: int) -> None:
@@ -50,6 +59,14 @@ def measure(journal: str, ranks: int) -> None:
 
     port = ray.get(actors[0].serve_store.remote(), timeout=schedule.DEADLINE_S)
     schedule.measure(journal, tuning.TunedDriver(port, train_all).train, empty_call)
+
+    def send(array: object) -> None:
+        stored = ray.put(array)
+        ray.get([actor.take.remote(stored) for actor in actors], timeout=schedule.DEADLINE_S)
+
+    schedule.measure_arrays(
+        journal, send, lambda: ray.get(actors[0].give.remote(), timeout=schedule.DEADLINE_S)
+    )
 
 
 if __name__ == "__main__":

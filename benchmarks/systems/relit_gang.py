@@ -30,6 +30,8 @@ def main() -> None:
         # Sent to the same gang at its first use, which is a warm-up call after the first step.
         nothing = functools.cache(lambda: relit.fn(workload.nothing).to(compute))
         schedule.measure(journal, train, lambda: nothing()())
+        take, give = (relit.fn(function).to(compute) for function in (workload.take, workload.give))
+        schedule.measure_arrays(journal, take, lambda: give(workers=[0])[0])
 
 
 if __name__ == "__main__":

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
+from benchmarks import workload
 from benchmarks.journal import Sample
 from benchmarks.workload import FAULTS
 
@@ -32,6 +34,7 @@ def measure(journal: str, train: Train, empty_call: Callable[[], object]) -> Non
 
     expect(Sample(journal, "start"), None)
     _measure_empty_call(journal, empty_call)
+    Sample(journal, "idle_memory").record(_memory_bytes())
     for sample in _samples(journal, "warm_call", at_most=10):
         sample.begin()
         expect(sample, None)
@@ -39,6 +42,29 @@ def measure(journal: str, train: Train, empty_call: Callable[[], object]) -> Non
         for sample in _samples(journal, fault, at_most=10):
             expect(sample, fault)
             expect(sample, None)
+
+
+def measure_arrays(journal: str, send: Callable[[Any], object], fetch: Callable[[], Any]) -> None:
+    """`send` gives an array to every rank, and `fetch` gets one from one rank."""
+    array = workload.give()
+    for measure, action in (("argument", lambda: send(array)), ("result", lambda: workload.take(fetch()))):
+        for _ in range(3):
+            action()
+        for sample in _samples(journal, measure, at_most=10):
+            began = time.perf_counter()
+            action()
+            sample.record(time.perf_counter() - began)
+
+
+def _memory_bytes() -> int:
+    """The proportional set size of the driver and all that it started, which the harness has adopted."""
+    import psutil
+
+    total = 0
+    for process in psutil.Process().parent().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total
 
 
 def _measure_empty_call(journal: str, call: Callable[[], object]) -> None:

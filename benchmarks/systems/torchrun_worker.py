@@ -15,11 +15,16 @@ def main() -> None:
     tuning.import_torch()
     import torch.distributed as dist
 
-    # Each life completes the step that ends one sample, and then meets the fault that begins the next.
-    # A second init on torchrun's store can stall, so both calls of a life share one group.
-    measures = ["start", *workload.FAULTS]
-    ending, *later = measures[int(os.environ["TORCHELASTIC_RESTART_COUNT"]) :]
     dist.init_process_group("gloo")
+    live(journal, int(os.environ["TORCHELASTIC_RESTART_COUNT"]))
+
+
+def live(journal: str, restarts: int) -> None:
+    """Complete the step that ends one sample, and then meet the fault that begins the next."""
+    import torch.distributed as dist
+
+    ending, *later = ["start", *workload.FAULTS][restarts:]
+    # A second init on the launcher's store can stall, so both calls of a life share its group.
     dist.init_process_group = dist.destroy_process_group = lambda *args: None
     workload.train(Sample(journal, ending))
     if later:

@@ -92,6 +92,8 @@ class TunedRank:
     def nothing(self) -> None:
         workload.nothing()
 
+    take, give = staticmethod(workload.take), staticmethod(workload.give)
+
     def _open_store(self, port: int, **options: Any) -> None:
         import torch.distributed as dist
 

@@ -39,7 +39,7 @@ def fault_of(code: int | None, last_words: str, *, kernel_killed: bool) -> Fault
     words = last_words.partition("\nExtension modules:")[0].strip()
     start = max(words.rfind("Fatal Python error") - 400, 0) if "Fatal Python error" in words else -_LAST_WORDS
     words = words[start:][:_LAST_WORDS]
-    return Fault(Kind.CRASH, message=f"{how} Its last output:\n{words}" if words else how)
+    return Fault(Kind.CRASH, message=f"{how}\nIts last output:\n{words}" if words else how)
 
 
 def _describe(code: int | None) -> str:
