@@ -53,8 +53,9 @@ class Janitor:
         ray.util.remove_placement_group(group)
 
 
-def post_janitor(group: Any, bundle: dict[str, float], after_s: float) -> None:
-    ray.remote(Janitor).options(**actor_options(group, bundle), lifetime="detached").remote(group, after_s)
+def post_janitor(group: Any, bundle: dict[str, float], after_s: float) -> Any:
+    janitor = ray.remote(Janitor).options(**actor_options(group, bundle), lifetime="detached")
+    return janitor.remote(group, after_s)
 
 
 class Keeper:

@@ -36,7 +36,8 @@ _KEEPER_THREADS = 256
 class Ticket:
     def __init__(self, count: int, bundle: dict[str, float], selector: dict[str, str], strategy: str) -> None:
         self.count, self.selector = count, selector
-        self._bundle, self._asked_at, self._has_janitor = bundle, time.monotonic(), False
+        self._bundle, self._asked_at = bundle, time.monotonic()
+        self._janitor: Any = None
         self._group = ray.util.placement_group(
             [bundle] * count, strategy, bundle_label_selector=[selector] * count if selector else None
         )
@@ -49,13 +50,16 @@ class Ticket:
         self.state = table.get("state", "REMOVED")
         self.is_infeasible = table.get("stats", {}).get("scheduling_state") == "INFEASIBLE"
         self.nodes = sorted(table["bundles_to_node_id"].values()) if self.state == "CREATED" else []
-        # This client may be gone by the time that it is granted.
-        if self.state == "PENDING" and not self._has_janitor and time.monotonic() - self._asked_at > 1.0:
-            self._has_janitor = True
-            actors.post_janitor(self._group, self._bundle, actors.UNCLAIMED_S)
+        is_slow = self.state == "PENDING" and time.monotonic() - self._asked_at > 1.0
+        # A driver's groups end with it. A task or a trial may be gone by the time that its group is granted.
+        if is_slow and self._janitor is None and ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
+            self._janitor = actors.post_janitor(self._group, self._bundle, actors.UNCLAIMED_S)
 
     def remove(self) -> None:
         ray.util.remove_placement_group(self._group)
+        # Ray leaves an actor pending for ever if its group is removed before it was granted.
+        if self._janitor is not None:
+            ray.kill(self._janitor)
 
 
 @dataclass(frozen=True)
