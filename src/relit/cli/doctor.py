@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 from typing import Any
@@ -31,13 +32,15 @@ def doctor(as_json: bool, **flags: Any) -> None:
     from relit.cli.checks import Checkup
 
     checks = []
-    for check in Checkup(**flags).run():
-        checks.append(check)
-        if not as_json:
-            click.echo(click.style(f"{check.state:8}", fg=_COLOURS[check.state]), nl=False)
-            show(f"{check.name}: {check.detail}".replace("\n", "\n" + " " * 8))
-            if check.mend:
-                show(f"{'':8}To mend: {check.mend}")
+    # Whatever the ranks print, such as a warning of torch's, must not get into the JSON.
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        for check in Checkup(**flags).run():
+            checks.append(check)
+            if not as_json:
+                click.echo(click.style(f"{check.state:8}", fg=_COLOURS[check.state]), nl=False)
+                show(f"{check.name}: {check.detail}".replace("\n", "\n" + " " * 8))
+                if check.mend:
+                    show(f"{'':8}To mend: {check.mend}")
     failed = any(check.state == "failed" for check in checks)
     if as_json:
         show_json({"ok": not failed, "checks": [dataclasses.asdict(check) for check in checks]})
