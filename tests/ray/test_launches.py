@@ -7,6 +7,7 @@ import pytest
 import relit
 from tests.contract.work import rank
 from tests.ray import work
+from tests.ray.cluster import require
 from tests.support import ROOT, run_program, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
@@ -73,7 +74,8 @@ def test_a_launch_that_cannot_work_says_why(cluster, keywords, words):
         relit.fn(rank).to(work.compute(1, **keywords))
 
 
-def test_a_cluster_that_is_not_there_is_not_made_up(cluster, tmp_path):
+def test_a_cluster_that_is_not_there_is_not_made_up(tmp_path):
+    require()
     program = """
     import relit
     if __name__ == "__main__":

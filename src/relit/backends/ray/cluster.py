@@ -6,6 +6,9 @@ import contextlib
 import json
 import logging
 import math
+import os
+import re
+import socket
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -31,7 +34,11 @@ def connect(address: str) -> None:
         ray.cloudpickle.register_pickle_by_value(actors)
         if ray.is_initialized():
             return
+        address = (address == "auto" and os.environ.get("RAY_ADDRESS")) or address
         try:
+            # Ray itself goes on trying for minutes.
+            if head := re.fullmatch(r"([\w.-]+):(\d+)", address):
+                socket.create_connection((head[1], int(head[2])), timeout=10.0).close()
             ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
         except Exception as error:
             raise LaunchError(
