@@ -18,6 +18,8 @@ from tests.support import ROOT
 ON_TESTBED = "K8S_TESTBED_IMAGE" in os.environ
 #: Naming an image is the consent to use whichever cluster the kubeconfig names.
 IMAGE = os.environ.get("K8S_TESTBED_IMAGE") or os.environ.get("RELIT_TEST_IMAGE")
+#: Two pods with this cannot share a node, which spreads a gang, and lets another pod pre-empt one of them.
+HOST_PORT = {"containerPort": 28651, "hostPort": 28651}
 _ADMIN_ENVIRONMENT = dict(os.environ)
 
 

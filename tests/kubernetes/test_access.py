@@ -56,7 +56,7 @@ def test_the_example_runs_on_four_pods_from_a_client_that_reaches_only_the_api_s
         namespace.configure(project, kubeconfig_path=None)
         variables = {"RELIT_BACKEND": "kubernetes", "KUBECONFIG": relay.kubeconfig}
         output = isolated.submit(run_program, project, example, env=variables).result()
-    assert "batch size" in output.lower()
+    assert "same processes as before the out-of-memory: True" in output
     assert len([event for event in namespace.get("events") if event["reason"] == "Started"]) == 4
 
 

@@ -33,6 +33,11 @@ def test_no_python_in_the_image(namespace):
     assert "executable file not found" in message and "python_path" in message
 
 
+def test_a_failing_pip_install(namespace):
+    image = relit.Image().pip_install("--no-index no-such-package")
+    assert "No matching distribution found for no-such-package" in refusal(namespace.backend(), image=image)
+
+
 def test_a_pod_that_cannot_be_scheduled_shows_why_until_the_timeout(namespace, capfd):
     # Longer than the window, which the client has to keep putting off.
     backend = namespace.backend(reconnect_window=10)

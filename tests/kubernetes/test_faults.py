@@ -8,13 +8,11 @@ import pytest
 
 import relit
 from tests.kubernetes import cluster, work
-from tests.kubernetes.cluster import Namespace, kubectl, until
+from tests.kubernetes.cluster import HOST_PORT, Namespace, kubectl, until
 from tests.kubernetes.relay import Relay
 
 pytestmark = pytest.mark.slow
 
-#: Two pods with this cannot share a node, which spreads a gang, and lets another pod pre-empt one of them.
-HOST_PORT = {"containerPort": 28651, "hostPort": 28651}
 either_worker = pytest.mark.parametrize("lead", [False, True], ids=["follower", "lead"])
 
 
