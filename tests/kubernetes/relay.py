@@ -23,10 +23,10 @@ class Relay:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def drop(self):
-        """End every connection, and return how many there were."""
+        """End every connection, and return whether there was one. Ending one side may end the other first."""
         with self._lock:
             sockets, self._sockets = self._sockets, []
-        return sum(map(_hang_up, sockets)) // 2
+        return sum(map(_hang_up, sockets)) > 0
 
     def close(self):
         _hang_up(self._listener)
