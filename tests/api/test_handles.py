@@ -129,7 +129,7 @@ def test_a_type_that_the_client_lacks_becomes_its_built_in_base(run):
 
 
 def test_sys_exit_on_a_rank_does_not_end_the_caller(run):
-    with pytest.raises(relit.WorkerLost, match=r"sys.exit\(4\)|SystemExit: 4"):
+    with pytest.raises(relit.WorkerLost, match=r"^The code called sys.exit\(4\)"):
         run(sys.exit, 4)
 
 
@@ -266,3 +266,12 @@ def test_a_fork_cannot_use_its_parents_handle_and_gets_its_own_results_by_name(t
             assert remote(3) == 3
     """
     run_program(tmp_path, program)
+
+
+def test_a_class_that_travels_by_value_and_comes_back_still_sees_its_globals(run):
+    cell = {"__name__": "__main__", "RATE": 1}
+    exec("class Settings:\n    def rate(self): return RATE", cell)
+    returned = run(cell["Settings"])
+    assert type(returned) is cell["Settings"]
+    cell["RATE"] = 2
+    assert returned.rate() == run(returned.rate) == 2

@@ -41,7 +41,7 @@ def error_of(gang: Gang, outcome: Message, body: memoryview) -> RemoteError:
         "" if fault.rank is None else f"On rank {fault.rank} ({pod_name or 'a lost worker'}, {fault.host})"
     )
     paragraphs = [
-        remains.message if remains else fault.message,
+        remains.message if remains and remains.name != "SystemExit" else fault.message,
         f"{where}:\n{remains.traceback.rstrip()}" if remains else where and f"{where}.",
         *_other_faults(others),
         *_stacks(outcome["stacks"]),

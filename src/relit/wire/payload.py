@@ -7,6 +7,7 @@ import marshal
 import pickle
 import sys
 import types
+import weakref
 from typing import Any
 
 from relit.wire import frames
@@ -17,6 +18,8 @@ _PYTHON = sys.version_info[:2]
 
 #: The names that a rank finds when it imports the client's script. They travel by reference.
 importable_main_names: set[str] = set()
+#: Each class that has travelled by value, and whether this process defined it.
+_is_own_class: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
 class TooLarge(ValueError):
@@ -89,10 +92,21 @@ def _pickler_class() -> Any:
                 torch = sys.modules.get("torch")
                 if type(value) is getattr(torch, "Tensor", None):
                     return _reduce_tensor(torch, value)
-                return super().reducer_override(value)
+                reduced = super().reducer_override(value)
+                if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+                    _is_own_class.setdefault(value, True)
+                    return (*reduced[:2], (reduced[5], reduced[2]), None, None, _fill_class)
+                return reduced
 
         _pickler = Pickler
     return _pickler
+
+
+def _fill_class(kind: type, filling: tuple[Any, Any]) -> None:
+    """A class that comes home stays as it is. The copies of its methods see only copies of their globals."""
+    if not _is_own_class.setdefault(kind, False):
+        fill, state = filling
+        fill(kind, state)
 
 
 def _is_shared_with_main(value: Any) -> bool:
