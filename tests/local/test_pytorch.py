@@ -242,3 +242,15 @@ def test_two_hundred_faults_leave_descriptors_threads_and_memory_flat(run):
         assert fds <= earlier[0] + 2
         assert threads <= earlier[1] + 2
         assert mib <= earlier[2] + 16
+
+
+def test_a_rank_that_returns_while_others_need_it_is_named(run):
+    def uneven():
+        dist.init_process_group("gloo")
+        dist.barrier()
+        for _ in range(1 if work.rank() == 2 else 2):
+            add_ranks()
+        dist.destroy_process_group()
+
+    with pytest.raises(relit.RemoteError, match="rank 2 had already returned"):
+        run(uneven)

@@ -356,6 +356,7 @@ class Controller:
         else:
             attempt.deadline = self._clock() + self.timeouts.release_s
             self._outdate_groups()
+        attempt.left_early = sorted(attempt.results)
         attempt.results.clear()
         died = bool(attempt.replaced or attempt.stopped)
         self.commands.append(Interrupt(attempt.request.id, sorted(attempt.awaited), attempt.side, died))

@@ -103,6 +103,8 @@ class Attempt:
     #: The ranks that the present phase is waiting for.
     awaited: set[int] = field(default_factory=set)
     results: dict[int, Any] = field(default_factory=dict)
+    #: The ranks that had returned when the attempt began to stop.
+    left_early: Sequence[int] = ()
     #: The first fault of each rank, in order of arrival.
     reports: dict[int | None, Report] = field(default_factory=dict)
     replaced: set[int] = field(default_factory=set)

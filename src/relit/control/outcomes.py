@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Sequence
+
 from relit.control.model import Attempt, Ending, Outcome, Phase, Report
 from relit.faults.fault import Fault, Kind
-from relit.faults.root_cause import odd_one_out, root_cause
+from relit.faults.root_cause import is_secondary, odd_one_out, root_cause
+from relit.spec.ranges import format_ranks
 
 
 def outcome_of(attempt: Attempt) -> Outcome:
@@ -16,6 +20,8 @@ def outcome_of(attempt: Attempt) -> Outcome:
         cause = Report(attempt.verdict)
     elif reports:
         cause = reports.pop(root_cause([report.fault for report in reports]))
+        if attempt.left_early and is_secondary(cause.fault.kind):
+            cause = _blame_early_return(cause, attempt.left_early)
     else:
         cause = Report(Fault(Kind.OTHER, message="The call was interrupted."))
     return Outcome(
@@ -27,6 +33,14 @@ def outcome_of(attempt: Attempt) -> Outcome:
         stacks=attempt.stacks,
         commit=attempt.commit,
     )
+
+
+def _blame_early_return(cause: Report, ranks: Sequence[int]) -> Report:
+    advice = (
+        f"No rank failed first, but {format_ranks(ranks)} had already returned from the call. Every rank "
+        "must make the same collectives, so check that all have as many batches."
+    )
+    return dataclasses.replace(cause, fault=dataclasses.replace(cause.fault, advice=advice))
 
 
 def hang_verdict(attempt: Attempt) -> Fault:
