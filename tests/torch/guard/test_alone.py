@@ -169,3 +169,33 @@ def test_batch_norm_in_evaluation_mode_needs_no_warning(recwarn):
     net.trap.set(2)
     assert guard.backward(rig.loss_of(model), rig.data(0, 4)).pieces == 2
     assert not recwarn
+
+
+def test_what_the_loss_writes_to_its_batch_is_undone_before_another_try():
+    model, writes, most = nn.Linear(3, 1), True, 4
+
+    def loss_fn(piece):
+        inputs = piece["inputs"].mul_(2) if writes else piece["inputs"] * 2
+        if len(inputs) > most:
+            raise MemoryError
+        return model(inputs).square().mean()
+
+    def check_step(guard):
+        inputs = torch.arange(24.0).view(8, 3) / 24
+        expected = torch.autograd.grad(model(inputs * 2).square().mean(), model.weight)[0]
+        model.zero_grad()
+        assert guard.backward(loss_fn, {"inputs": inputs}).faults
+        torch.testing.assert_close(model.weight.grad, expected)
+
+    guard = StepGuard(model)
+    check_step(guard)
+    most = 2
+    check_step(guard)
+
+    guard, writes, most = StepGuard(model), False, 4
+    check_step(guard)
+    writes, most = True, 2
+    with pytest.warns(UserWarning, match="in place"):
+        guard.backward(loss_fn, {"inputs": torch.ones(8, 3)})
+    most = 1
+    check_step(guard)

@@ -17,6 +17,7 @@ from relit.faults.fault import OUT_OF_MEMORY
 from relit.rank import memory
 from relit.rank.context import context
 from relit.torch.guard import private
+from relit.torch.guard.edits import Watched
 from relit.torch.guard.offload import offloaded
 from relit.torch.guard.survey import Survey
 
@@ -81,6 +82,8 @@ class Runner:
         scaler: Any,
         offload_dir: str | os.PathLike[str] | None,
         device: torch.device,
+        *,
+        copy_pieces: bool,
     ) -> None:
         self._loss_fn = loss_fn
         self._survey = survey
@@ -90,16 +93,22 @@ class Runner:
         self._device = device
         #: Whether an out-of-memory in this call broke oneDNN, so that torch's own kernels took over.
         self.turned_off_onednn = False
+        #: Whether `loss_fn` wrote to a piece, and whether such a write could not be undone.
+        self.saw_edit = self.kept_edit = False
+        self._copy_pieces = copy_pieces
+        self._piece: Watched | None = None
 
     def save(self) -> None:
         """Mark the point that `undo` goes back to."""
         with memory.unlimited():
+            self._piece = None
             self._rollback.save(self._survey, self._device)
 
     def run(self, data: Any, share: float, *, offload: bool) -> Tensor | str:
         """Backpropagate `share` of the piece's loss. Return the loss, or an out-of-memory's traceback."""
         call = context()
         call.heartbeat()
+        piece = self._piece = Watched(data, keep_copies=self._copy_pieces or self.saw_edit)
         try:
             with offloaded(self._offload_dir) if offload else contextlib.nullcontext():
                 return self._forward_and_backward(data, share)
@@ -111,12 +120,15 @@ class Runner:
                 # Whoever else holds the exception must not hold the piece's tensors through it.
                 for each in _causes(error):
                     traceback.clear_frames(each.__traceback__)
+        finally:
+            self.saw_edit |= piece.was_edited()
         return text
 
     def undo(self) -> None:
         """Put back what the last piece changed, and free what it held."""
         with memory.unlimited():
             self._rollback.restore(self._survey)
+            self.kept_edit |= self._piece is not None and not self._piece.restore()
             # A failed backward leaves its waiting nodes, with their tensors, in autograd's queue until
             # the next backward clears them out.
             with torch.enable_grad():

@@ -150,6 +150,16 @@ def size_of(node: Any, *, open_objects: bool = True) -> int:
     return sum(size_of(child, open_objects=open_objects) for _, child in fields) if fields else 1
 
 
+def tensors_of(node: Any) -> Iterator[torch.Tensor]:
+    """The dense tensors of a batch, as far as it is made of containers that the guard knows."""
+    if isinstance(node, torch.Tensor):
+        if node.layout == torch.strided and not node.is_nested and not node.is_meta:
+            yield node
+    elif isinstance(node, Samples) or not _is_column(node):
+        for _, child in _fields(node) or ():
+            yield from tensors_of(child)
+
+
 def _is_array(node: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return isinstance(node, torch.Tensor) or (

@@ -179,3 +179,8 @@ class FsdpUnit:
         finally:
             vars(group).update(before)
             vars(group).pop("post_backward", None)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write in place, to the tensor or to a view of it."""
+    return tensor._version

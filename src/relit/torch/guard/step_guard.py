@@ -84,6 +84,8 @@ class StepGuard:
         self._window: Window | None = None
         self._warned_of_norms = False
         self._dropped_here = 0
+        #: Whether `loss_fn` writes to its batch. None until it has run.
+        self._edits_batches: bool | None = None
 
         survey = Survey(model)
         survey.check_is_built()
@@ -124,7 +126,10 @@ class StepGuard:
             splitter = self._splitter.overridden(split, count, weight)
             plan = Plan(splitter.whole(batch), splitter, Experience() if call.probe else self._experience)
             device = self._engine.device(survey)
-            runner = Runner(loss_fn, survey, self._rollback, self._scaler, self._offload_dir, device)
+            copy = self._edits_batches is not False and not call.probe
+            runner = Runner(
+                loss_fn, survey, self._rollback, self._scaler, self._offload_dir, device, copy_pieces=copy
+            )
             self._forget_abandoned_window()
 
         found = [parameter.grad for parameter in parameters]
@@ -140,6 +145,8 @@ class StepGuard:
         with memory.unlimited():
             if not call.probe:
                 self._experience = plan.experience()
+            if plan.pieces or runner.saw_edit:
+                self._edits_batches = self._edits_batches or runner.saw_edit
             if self._scaler is not None and not plan.pieces:
                 self._scaler.scale(torch.zeros((), device=device))  # `step` fails if this was never called
             if plan.unfit is not None:
@@ -218,6 +225,12 @@ class StepGuard:
     def _report(self, survey: Survey, plan: Plan, runner: Runner) -> None:
         for fault in plan.faults:
             _log.info("StepGuard on rank %d caught an out-of-memory. %s", _rank(), _error_line(fault))
+        if runner.kept_edit:
+            warnings.warn(
+                f"loss_fn changed its batch in place on rank {_rank()}, for the first time, and then had to "
+                "run again, so this step saw the change twice. StepGuard will undo such changes from now on.",
+                stacklevel=3,
+            )
         if runner.turned_off_onednn:
             warnings.warn(
                 f"oneDNN ran out of memory on rank {_rank()} and cannot be used again, so StepGuard set "
