@@ -1,5 +1,6 @@
 """From the flags of `relit run` to a request, with nothing started."""
 
+import json
 import sys
 
 import pytest
@@ -77,6 +78,11 @@ def test_on_a_machine_with_gpus_a_script_gets_them_as_under_torchrun(dry_run, mo
 def test_a_mistake_is_named_before_anything_starts(dry_run, line, words):
     result = dry_run(line)
     assert result.exit_code == 2 and words in result.output
+
+
+def test_dry_run_as_json(dry_run):
+    request = json.loads(dry_run("--json --nnodes 2:3 --memory 1Gi train.py").output)
+    assert (request["layout"]["min_workers"], request["resources"]["memory_bytes"]) == (2, 1 << 30)
 
 
 def test_one_launcher_on_each_node_is_refused(dry_run):

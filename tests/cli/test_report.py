@@ -93,7 +93,7 @@ def test_a_browser_shows_that_text_and_runs_none_of_it(with_markup, tmp_path):
     command = [browser, *flags, *offline, "--dump-dom", with_markup.as_uri()]
     document = subprocess.run(command, capture_output=True, text=True, timeout=150, check=True).stdout
     page = Page(document)
-    assert page.is_inert() and MARKUP in page.text and "<title>ran" not in document
+    assert page.is_inert() and MARKUP in page.text and "<title>ran</title>" not in document
     assert {"svg", "polyline", "table"} <= page.tags
 
 

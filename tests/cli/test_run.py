@@ -71,7 +71,7 @@ def test_each_restart_has_new_processes_and_the_code_that_was_there_at_first(she
 def test_without_recovery_it_runs_once_and_gives_the_scripts_status(shell, leaving, code, words):
     shell.write("train.py", f"import sys; print('ran'); sys.exit({leaving})")
     done = shell("run", *LIGHT, "train.py", code=code)
-    assert done.stdout.count("ran") == 1 and words in done.stderr
+    assert done.stdout.count("] ran") == 1 and words in done.stderr
 
 
 @pytest.mark.slow
@@ -123,7 +123,7 @@ def test_find_batch_size_probes_and_then_trains_on_the_same_gang(shell):
     shell.write(
         "train.py",
         """
-        import argparse, os, torch, torch.distributed as dist
+        import argparse, os, threading, torch, torch.distributed as dist
 
         parser = argparse.ArgumentParser()
         parser.add_argument("--batch-size", type=int, required=True)
@@ -132,9 +132,12 @@ def test_find_batch_size_probes_and_then_trains_on_the_same_gang(shell):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4096, 1))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         print("began on", os.environ["TORCHELASTIC_RUN_ID"])
+        done = threading.Event()
+        threading.Thread(target=done.wait).start()
         for step in range(6):
             model(torch.ones(size, 4096)).mean().backward()
             optimizer.step()
+        done.set()
         print("trained in full with", size)
         """,
     )

@@ -6,7 +6,8 @@ import pytest
 
 from tests.cli.shell import LIGHT, Shell, read_until
 
-pytestmark = pytest.mark.slow
+# Each test starts a dozen programs, one after another.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 TRAIN = """
     import os, sys, torch, torch.distributed as dist

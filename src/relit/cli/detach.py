@@ -22,7 +22,7 @@ client_options = together(
         help="As --set, for a detached client's own job or pod. Repeatable.",
     ),
     flag("--client-memory", metavar="SIZE", help="Memory for a detached client's job or pod."),
-    flag("--keep", default="3d", metavar="TIME", help="How long that pod stays after the end. Default: 3d."),
+    flag("--keep", default="3d", metavar="TIME", help="How long its pod stays after the end. Default: 3d."),
     json_option,
 )
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from relit.cli import detach
-from relit.cli.conventions import Exit, examples, show, together
+from relit.cli.conventions import Exit, examples, show, show_json, together
 from relit.cli.options import AMOUNTS, compute_options, flag, make_compute, read_pair, read_variables
 
 if TYPE_CHECKING:
@@ -125,13 +125,17 @@ def _run(script: str, arguments: tuple[str, ...], flags: dict[str, Any]) -> None
         variables["TORCHELASTIC_RUN_ID"] = flags["rdzv_id"]
     runner = Runner(found, flags["name"], flags["sync_dir"], variables)
     if flags["dry_run"]:
-        _show_request(compute, names.service_name(runner.handle.name))
+        _show_request(compute, names.service_name(runner.handle.name), flags["as_json"])
         return
     if flags["detach"]:
         detach.start(
             found, flags, words=[], flags_there=_for_detached(script, arguments, flags), variables={}
         )
         return
+    if flags["as_json"]:
+        raise click.UsageError(
+            "--json goes with --detach or --dry-run. After a run, use `relit report --json`."
+        )
     if flags["name"]:
         backend: Any = compute.backend
         Directory(backend, compute.spec().cluster).check_free(runner.handle.service_name)
@@ -221,9 +225,19 @@ def _check_launch(flags: dict[str, Any], compute: Compute) -> None:
         notice(f"All {workers} workers will run on this node. To use the job's others, add --backend slurm.")
 
 
-def _show_request(compute: Compute, gang: str) -> None:
+def _show_request(compute: Compute, gang: str, as_json: bool) -> None:
     backend: Any = compute.backend
-    if hasattr(backend, "manifests"):
+    if as_json:
+        whole = compute.spec().to_json()
+        show_json(
+            {
+                "backend": backend.name,
+                **{part: whole[part] for part in ("layout", "resources")},
+                "manifests": compute.manifests(gang) if hasattr(backend, "manifests") else None,
+                "script": backend.script(compute) if hasattr(backend, "script") else None,
+            }
+        )
+    elif hasattr(backend, "manifests"):
         import json
 
         try:

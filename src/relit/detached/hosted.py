@@ -30,7 +30,7 @@ from relit.gang.onlooker import Onlooker
 from relit.wire import tls
 
 #: It ends the name of such a gang.
-SUFFIX = "-client"
+SUFFIX = "-detached"
 #: What a client imports besides relit's own bundle, and the back end's needs. All are pure Python.
 _PACKAGES = ("click", "pathspec", "rich", "typing_extensions")
 _START_S = 120.0

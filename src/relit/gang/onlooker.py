@@ -28,6 +28,10 @@ _FOLLOW_S = 0.25
 _DIALS = 4
 
 
+class StillWaiting(ServiceHealthError):
+    """The gang has no lead yet, because the back end has not granted its workers."""
+
+
 class Onlooker:
     """Its methods raise ServiceHealthError when no host answers."""
 
@@ -44,7 +48,10 @@ class Onlooker:
         return cls(name, backend, cluster, allocation) if allocation else None
 
     def status(self, *, stacks: bool = False) -> dict[str, Any]:
-        survey = self.ask({**SURVEY, "stacks": stacks})[0]
+        try:
+            survey = self.ask({**SURVEY, "stacks": stacks})[0]
+        except StillWaiting as error:
+            return {"name": self.name, "state": "pending", "reason": str(error), "calls": [], "ranks": []}
         return describe(Plan.from_json(self._greeting["plan"]), survey, self._greeting["lost"])
 
     def output(self, ranks: frozenset[int], *, follow: bool) -> Iterator[str]:
@@ -100,24 +107,25 @@ class Onlooker:
         return allocation is not None
 
     def ask(self, message: Message) -> tuple[Message, memoryview]:
-        try:
-            return wait_for(self._connect().request(message), _ANSWER_S)
-        except OSError as error:
-            self._hang_up()
-            raise ServiceHealthError(f"The gang {self.name} stopped answering: {error}") from None
+        """Asking changes nothing, so after a dropped connection it is asked once more."""
+        for _ in range(2):
+            try:
+                return wait_for(self._connect().request(message), _ANSWER_S)
+            except OSError as error:
+                self._hang_up()
+                reason = str(error)
+        raise ServiceHealthError(f"The gang {self.name} stopped answering: {reason}")
 
     def _connect(self) -> Peer:
         if self._peer is None or self._peer.closed:
             progress = self._allocation.poll()
             found = wait_for(self._dial_lead(progress.hosts), None)
+            if found is None and progress.waiting_for:
+                raise StillWaiting(f"{self.name} is waiting for workers: {progress.waiting_for}")
             if found is None:
-                why = (
-                    f"is waiting for workers: {progress.waiting_for.rstrip('.')}"
-                    if progress.waiting_for
-                    else "does not answer: it may be starting or ending"
-                )
                 raise ServiceHealthError(
-                    f"The gang {self.name} {why}. Try again, or remove it with `relit teardown {self.name}`."
+                    f"The gang {self.name} does not answer: it may be starting or ending. Try again, or "
+                    f"remove it with `relit teardown {self.name}`."
                 )
             self._peer, self._host_id, self._greeting = found
         return self._peer

@@ -17,6 +17,7 @@ import types
 from collections.abc import Mapping, Sequence
 
 from relit.rank import host, loader, memory
+from relit.rank.context import context
 
 
 class ScriptExit(RuntimeError):
@@ -33,7 +34,9 @@ def run_program(
     sys.argv[:] = [target, *arguments]
     earlier = set(threading.enumerate())
     # The first to be registered runs last, after a TrainState has written what it has.
-    host.at_call_end(lambda error: _finish(earlier) if error is None else _flush_files())
+    # A probe is cut short, so the script's threads may never have been told to end.
+    is_probe = context().probe
+    host.at_call_end(lambda error: _flush_files() if error is not None or is_probe else _finish(earlier))
     try:
         if file is None:
             # The interpreter's own entry for -m. runpy's public ones take `__main__` back afterwards.

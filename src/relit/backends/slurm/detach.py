@@ -44,7 +44,9 @@ class SlurmKeepers:
 
     def state(self, keeper: str) -> tuple[str, str | None]:
         status = commands.status(keeper)
-        state = "pending" if status.waiting else "gone" if status.ending else "running"
+        # A job that is being ended has yet to write how.
+        lives = status.running or status.state == "COMPLETING"
+        state = "pending" if status.waiting else "running" if lives else "gone"
         return state, f"Slurm job {keeper}: {status.reason if status.waiting else status.state}"
 
     def cancel(self, keeper: str) -> None:
