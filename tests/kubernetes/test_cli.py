@@ -14,7 +14,7 @@ def shell(namespace, tmp_path):
     """Its image has Python and nothing else."""
     (folder := tmp_path / "project").mkdir()
     namespace.configure(folder, volumes=None)
-    shell = Shell(folder, {"RELIT_BACKEND": "kubernetes"})
+    shell = Shell(folder, {"RELIT_BACKEND": "kubernetes", "XDG_STATE_HOME": str(tmp_path / "state")})
     shell.write(
         "train.py",
         """
@@ -27,7 +27,7 @@ def shell(namespace, tmp_path):
     return shell
 
 
-def test_a_detached_client_needs_only_python_and_outlives_every_worker(shell, namespace):
+def test_a_detached_client_needs_only_python_and_outlives_every_worker(shell, namespace, tmp_path):
     flags = ("--detach", "--client-set=service_account_name=user", "--name=job", "--max-restarts=1")
     shell("run", *flags, *LIGHT, "train.py")
     shell.until("began attempt 0", "logs", "job")
@@ -36,7 +36,7 @@ def test_a_detached_client_needs_only_python_and_outlives_every_worker(shell, na
     assert shell.json("status", "--wait", "job")["state"] == "succeeded"
     assert "began attempt 1" in shell("logs", "job").stdout
     shell("teardown", "job")
-    assert [path.read_text() for path in shell.folder.rglob("model.txt")] == ["trained"]
+    assert [path.read_text() for path in (tmp_path / "state").rglob("model.txt")] == ["trained"]
     cluster.until(lambda: not namespace.leftovers(), "the client's pod to go")
 
 

@@ -55,6 +55,9 @@ def keep(program: str, launch: dict[str, Any], flags: dict[str, Any] | None, bag
     )
     for name in _OF_A_RANK:
         os.environ.pop(name, None)
+    if os.getcwd() != launch["directory"]:
+        # The program saves its ranks' files there, and what is in this directory is fetched at teardown.
+        os.environ["XDG_STATE_HOME"] = os.path.abspath(".relit")
     if baggage.check:
         pkgutil.resolve_name(baggage.check)()
     if baggage.project_root and locate(baggage.project_root) != baggage.project_root:

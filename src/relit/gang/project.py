@@ -19,7 +19,7 @@ MAX_PROJECT_BYTES = 256 << 20
 MAX_PROJECT_FILES = 200_000
 
 _MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
-_NEVER = frozenset({".git", ".venv", "__pycache__"})
+_NEVER = frozenset({".git", ".relit", ".venv", "__pycache__"})
 #: A file written again within its clock's tick would look unchanged, so a young one is always read.
 _SETTLED_NS = 2 * 10**9
 
