@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 
 from relit.frameworks.base import Framework
@@ -12,6 +13,8 @@ _NCCL_ABORT_ENVIRONMENT = {
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "NCCL_NVLS_ENABLE": "0",
 }
+#: A TrainState with a path needs it in every new rank. Elsewhere ranks are not forked, and it warns.
+_FOR_CHECKPOINTS = ("torch.distributed.checkpoint",) if sys.platform == "linux" else ()
 
 
 def aborts_nccl(spec: Spec) -> bool:
@@ -20,7 +23,7 @@ def aborts_nccl(spec: Spec) -> bool:
 
 class PyTorch(Framework):
     # DDP and the optimizers import the last two lazily, which would cost each fork a second.
-    preload = ("torch", "torch._dynamo", "torch.distributed.nn.functional")
+    preload = ("torch", "torch._dynamo", "torch.distributed.nn.functional", *_FOR_CHECKPOINTS)
     requirement = "torch"
     options = frozenset({"nccl_abort"})
 
