@@ -147,6 +147,23 @@ def count(steps, faults=None, size=1, **options):
     return began, state.step
 
 
+KEPT = {}
+
+
+def count_in_a_global(steps, faults=None, **options):
+    join()
+    if "state" not in KEPT:
+        KEPT["state"] = TrainState(step=0, snapshot_every=1, **options)
+    state = KEPT["state"]
+    began = state.step
+    while state.step < steps:
+        strike(faults or {}, state.step)
+        dist.barrier()
+        state.step += 1
+        state.commit()
+    return began, state.step
+
+
 def count_twice(faults):
     """Two states from one line, and a third from another."""
     return [count(3), count(5, faults), TrainState(step=-1).step]

@@ -4,6 +4,7 @@ import ctypes
 import os
 import secrets
 import signal
+import sys
 import threading
 import time
 
@@ -88,3 +89,17 @@ class Counter:
     def poll(self):
         self.polls += 1
         return self.count
+
+
+def has_imported(module):
+    return module in sys.modules
+
+
+class Greedy:
+    """Takes as many MiB to build as its compute's `BUILDING_MIB` says."""
+
+    def __init__(self):
+        bytearray(int(os.environ.get("BUILDING_MIB", "0")) << 20)
+
+    def allocate(self, mib):
+        return allocate(mib)

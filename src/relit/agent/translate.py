@@ -45,6 +45,8 @@ def feed(controller: Controller, message: Message, body: memoryview, locate: Loc
         controller.meet(
             rank, message["attempt"], message["key"], message["size"], message["value"], message["bind"]
         )
+    elif kind == "bound":
+        controller.bound(rank)
     elif kind == "ready":
         controller.ready(rank)
     elif kind == "died":

@@ -188,6 +188,12 @@ class Controller:
         self.commands += self._meetings.arrive(key, size, rank, attempt_id, value)
         self._close_hopeless_meeting(attempt)
 
+    def bound(self, rank: int) -> None:
+        """The rank, which is ending a call, cannot take a new peer. It may have lost one in that call."""
+        attempt = self.roster.ranks[rank].main
+        if attempt and rank not in attempt.replaced:
+            (self.roster.stranded if attempt.replaced else self.roster.bound).add(rank)
+
     def alive(self, rank: int) -> None:
         if attempt := self.roster.ranks[rank].main:
             attempt.alive_at = self._clock()

@@ -109,6 +109,7 @@ class Calls:
             message["name"],
             builds=message["op"] == "load",
             resumes="resumes" in message,
+            is_of_method=message.get("method") is not None,
             restartable="restartable" in message,
             is_trial="trial" in message,
             had_commit="had_commit" in message,

@@ -35,6 +35,7 @@ class Attempt:
     #: Whether it loads the callable, and whether that is to take the place of instances that were lost.
     builds: bool = False
     resumes: bool = False
+    is_of_method: bool = False
     #: Whether a policy may run the call again, and whether the call is one of a sweep.
     restartable: bool = False
     is_trial: bool = False
@@ -80,6 +81,8 @@ class Link:
         self.resets = 0
         #: Run before each call that the whole gang's main threads take part in.
         self.before_call: list[Callable[[Attempt], None]] = []
+        #: Whether the user's code has kept something that a new peer could not build alone.
+        self.needs_its_peers: Callable[[], bool] = lambda: False
         #: Around work that follows an error: if it blocks, the error is reported without waiting for it.
         self.cleaning_up: Callable[[], AbstractContextManager[None]] = nullcontext
         #: By call id.

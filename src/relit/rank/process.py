@@ -148,6 +148,7 @@ class RankProcess:
             self._run(message, body)
         elif kind == "settle":
             usable = self._reset()
+            self._bind_if_needed()
             self._watcher.settled(message["attempt"])
             flush_output()
             self._main.send({"type": "settled", "attempt": message["attempt"], "usable": usable})
@@ -171,6 +172,8 @@ class RankProcess:
             os.environ["TORCHELASTIC_RESTART_COUNT"] = str(self._restart_count)
         reply, chunks = self._calls.run_main(message, body)
         self._watcher.forget_cleanup()
+        if reply["type"] == "returned":
+            self._bind_if_needed()
         self._reply(reply, chunks, lends="lends" in message)
         if reply["type"] == "returned":
             del chunks
@@ -178,6 +181,11 @@ class RankProcess:
             with self._watchdog.within(_TIDYING_S):
                 for stack in self._stacks.active:
                     stack.end_call()
+
+    def _bind_if_needed(self) -> None:
+        if not self._bound and self._link.needs_its_peers():
+            self._bound = True
+            self._main.send({"type": "bound"})
 
     def _reply(self, reply: Message, chunks: Chunks, *, lends: bool) -> None:
         # The agent has borrowed the last result before it sends another call.

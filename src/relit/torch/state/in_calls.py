@@ -13,6 +13,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
+import itertools
 import weakref
 
 from relit.rank import host, memory
@@ -34,6 +36,8 @@ class _Known:
     surroundings: OnGang
     #: Its line and order, if it belongs to whichever call commits it.
     place: tuple[str, int] | None
+    #: Whether a function built it, so that only a global can keep it beyond the call.
+    is_of_function: bool
 
 
 class _Rank:
@@ -74,7 +78,9 @@ def start(
             "A TrainState with a path survives this."
         )
     ledger.has_state = True
-    _Rank.states[keeper] = _Known(weakref.ref(owner, lambda _: _dropped(keeper)), surroundings, place)
+    is_of_function = not (attempt.builds or attempt.is_of_method)
+    held_by = weakref.ref(owner, lambda _: _dropped(keeper))
+    _Rank.states[keeper] = _Known(held_by, surroundings, place, is_of_function)
     # For a class, even 0 tells the client that the instance has a state of its own.
     if keeper.resumed or attempt.builds:
         surroundings.committed(keeper.commits)
@@ -121,6 +127,7 @@ def _ledger(attempt: host.Attempt) -> Ledger:
         attempt.at_end.append(functools.partial(_end, attempt.id))
     if _before_call not in host.link.before_call:
         host.link.before_call.append(_before_call)
+        host.link.needs_its_peers = _needs_its_peers
         _Rank.last = (attempt.name, context().call_id or "", host.link.resets)
     return _Rank.ledgers[attempt.id]
 
@@ -132,7 +139,7 @@ def _end(attempt_id: str, error: BaseException | None) -> None:
         keeper: known for keeper, known in list(_Rank.states.items()) if known.surroundings.ledger is ledger
     }
     for known in ours.values():
-        known.surroundings.ended = True
+        known.surroundings.ended, known.surroundings.failed = True, error is not None
     try:
         for keeper in ours:
             try:
@@ -148,6 +155,22 @@ def _end(attempt_id: str, error: BaseException | None) -> None:
                 close(keeper, "its call has ended")
         if not _Rank.ledgers and (error is not None or not group.available()):
             group.let_go()
+
+
+def _needs_its_peers() -> bool:
+    """Whether a global holds a state that a new rank, building its own, could not catch up with."""
+    if any(itertools.starmap(_is_beyond_a_newcomer, list(_Rank.states.items()))):
+        gc.collect()  # only a cycle may be holding it
+    return any(itertools.starmap(_is_beyond_a_newcomer, list(_Rank.states.items())))
+
+
+def _is_beyond_a_newcomer(keeper: Keeper, known: _Known) -> bool:
+    """Opening a path takes all ranks. Without one, a newcomer needs a snapshot that it may resume."""
+    last = known.surroundings
+    if not (known.is_of_function and last.ended and last.world_size > 1) or known.owner() is None:
+        return False
+    may_resume = keeper.options.name or (last.failed and last.ledger.attempt.restartable)
+    return keeper.checkpoints is not None or not may_resume
 
 
 def _before_call(attempt: host.Attempt) -> None:

@@ -76,8 +76,8 @@ class OnGang:
         self._is_retry = here.attempt > 0
         self._of_this_call = snapshots.key[0] == call_owner(self.job)
         self.snapshots_survive = has_path or ledger.attempt.restartable or not self._of_this_call
-        #: Whether the attempt is over.
-        self.ended = False
+        #: Whether the attempt is over, and whether it ended with an error.
+        self.ended = self.failed = False
 
     def gather(self, value: Any) -> list[Any]:
         if self.world_size == 1:
