@@ -1,5 +1,6 @@
 """`Recovery` where nothing commits. test_train_state.py has the rest."""
 
+import importlib
 import time
 
 import pytest
@@ -67,6 +68,26 @@ def test_larger_compute_follows_the_variants_and_later_calls_stay_there(site, as
         assert tried == [(100, small), (50, small), (100, medium), (100, large)]
         assert [each.is_up() for each in (small, medium, large)] == [False, False, True]
         assert (remote(mib=150), kinds(remote), remote.compute) == ((150, None), [None], large)
+
+
+@pytest.mark.slow
+def test_larger_compute_gets_what_was_added_to_the_running_gang(site, tmp_path):
+    def use_lantern(mib):
+        return importlib.import_module("lantern").LIGHT, work.allocate(mib)[0]
+
+    (tmp_path / "lantern.py").write_text("LIGHT = 'lit'")
+    small, large = (site.compute(memory_limit=limit) for limit in ("32Mi", "256Mi"))
+    with relit.fn(use_lantern).to(small, recovery=relit.Recovery(larger=[large])) as remote:
+        small.sync_package(tmp_path / "lantern.py")
+        assert (remote(100), remote.compute) == (("lit", 100), large)
+
+
+@pytest.mark.slow
+def test_larger_compute_on_which_the_class_cannot_be_built_is_passed_over(site):
+    small, large = (site.compute(memory_limit=limit) for limit in ("32Mi", "256Mi"))
+    medium = site.compute(memory_limit="64Mi", env_vars={"BUILDING_MIB": 100})
+    with relit.cls(work.Greedy).to(small, recovery=relit.Recovery(larger=[medium, large])) as greedy:
+        assert (greedy.allocate(100), greedy.compute) == ((100, None), large)
 
 
 def test_a_stopped_rank_is_named_and_replaced(compute):

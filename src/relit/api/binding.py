@@ -143,13 +143,13 @@ class Binding:
                 self._carried = earlier.snapshots.take()
             try:
                 self._settle_on(gang, compute, backend, spec, freezing, call, resume=True)
-            except LaunchError:
+            except (LaunchError, RemoteError):
                 self.compute = before
                 if not earlier.ended:
                     self._carried = None
                 elif before:
                     # It was released to make room. The handle and its state go back to compute like it.
-                    with contextlib.suppress(LaunchError):
+                    with contextlib.suppress(LaunchError, RemoteError):
                         self._settle_on(
                             None, before, earlier.backend, earlier.spec, freezing, call, resume=True
                         )
@@ -367,7 +367,9 @@ class Binding:
         if self.gang and self.gang is not gang and not self.gang.lasting and self._is_alone_on(self.gang):
             gangs.release(self.gang)
         is_new = gang is None
-        gang = gang or gangs.launch(names.service_name(self.name), backend, spec)
+        gang = gang or gangs.launch(
+            names.service_name(self.name), backend, spec, self.gang if resume else None
+        )
         if self._carried and is_new:
             gang.snapshots.stash = self._carried
         before = gang.plan.catalog.callables

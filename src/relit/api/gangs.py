@@ -38,12 +38,12 @@ def turn_on(compute: object) -> threading.RLock:
         return _turns.setdefault(compute, threading.RLock())
 
 
-def launch(service: str, backend: Backend, spec: Spec) -> Gang:
+def launch(service: str, backend: Backend, spec: Spec, predecessor: Gang | None = None) -> Gang:
     """A gang whose workers have been asked for, and may not be up yet."""
     unique = service if spec.inactivity_ttl_s else f"{service[:48].rstrip('-')}-{secrets.token_hex(3)}"
     gang = _keep(Gang(service, backend, backend.open(unique, spec), spec))
     try:
-        gang.allocation.request(spec)
+        gang.start(predecessor)
     except BaseException:
         release(gang)
         raise

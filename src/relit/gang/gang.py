@@ -160,6 +160,24 @@ class Gang:
         """All that this client would have to send to wholly new hosts."""
         return {digest: data for each in self._content.values() for digest, data in each.items()}
 
+    def start(self, predecessor: Gang | None) -> None:
+        """Ask for the workers. What was added to the gang that they take over from, they get too."""
+        if predecessor:
+            known, supplies = predecessor.content, predecessor.plan.supplies
+            added = [
+                step
+                for step in supplies.added
+                if step["hosts"] is None and ("manifest" not in step or step["manifest"] in known)
+            ]
+            self._plan = dataclasses.replace(self._plan, supplies=Supplies(added=added))
+            self._content = {
+                f"/added-earlier{key}": content
+                for key, content in predecessor._content.items()
+                if key.startswith("/added-")
+            }
+            self._avoid = set(predecessor._avoid)
+        self.allocation.request(self.spec, self._avoid)
+
     def add_steps(self, steps: list[Step], content: Mapping[str, Buffer], hosts: list[str] | None) -> None:
         """Run steps beside the running ranks. With `hosts` None, every later host runs them too."""
         with self._trying() as before:

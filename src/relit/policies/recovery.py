@@ -197,6 +197,9 @@ class _Run:
             except LaunchError as launch_error:
                 notice(failure := f"{compute!r} could not be had: {launch_error}")
                 continue
+            except RemoteError as load_error:
+                notice(failure := f"loading on {compute!r} failed with {_brief(load_error.fault)}")
+                continue
             finally:
                 call.attempt -= 1
             (call.args, call.kwargs), self._variants = self._original, []
