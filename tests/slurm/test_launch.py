@@ -195,6 +195,25 @@ def test_a_gang_grows_by_another_job_and_shrinks_by_giving_nodes_back():
         assert cluster.job_field(job, "NodeList") == node
 
 
+def test_a_gang_that_gives_up_on_growing_leaves_nothing_in_the_queue():
+    with launch(cpus=12) as run:
+        [(job, *_)] = before = run(work.where)
+        # The new job needs all four nodes, and the gang's first job has one.
+        with pytest.raises(relit.ServiceTimeoutError, match=r"Only 1 of 5"):
+            run.to(run.compute.replace(launch_timeout=2).distribute("spmd", workers=5))
+        assert cluster.jobs() == [job]
+        assert run(work.where) == before
+
+
+def test_a_sweep_with_room_for_one_gang_runs_on_it_and_withdraws_the_other(shim, tmp_path):
+    shim("sbatch", f'echo >>{tmp_path}/submissions; exec $REAL "$@"')
+    compute = relit.Compute(cpus=12, backend="slurm").distribute("spmd", workers=3)
+    trials = relit.sweep(work.where, [{}] * 3, compute, parallel=3)
+    assert len({job for trial in trials for job, *_ in trial.result}) == 1
+    assert (tmp_path / "submissions").read_text() == "\n\n"
+    assert not cluster.jobs("pending,running")
+
+
 def test_an_elastic_gang_runs_on_what_the_cluster_has():
     with launch(workers=7, min_workers=2, gpus=6, cpus=1) as run:
         assert len({node for _, node, _ in run(work.where)}) >= 2

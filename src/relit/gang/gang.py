@@ -203,7 +203,14 @@ class Gang:
                             [{**cancel, "host": each.id} for each in self._plan.hosts], 5.0
                         )
                 self._plan = dataclasses.replace(before, epoch=self._epoch, hosts=self._plan.hosts)
-                self._content, self.spec = earlier_content, before.spec
+                tried, self._content, self.spec = self.spec, earlier_content, before.spec
+                never_came = (
+                    tried.layout.workers > self.spec.layout.workers and self._plan.hosts == before.hosts
+                )
+                if never_came and before.hosts and not self.ended:
+                    # They would be granted later, and held with nobody to use them.
+                    with contextlib.suppress(LaunchError, OSError):
+                        self.allocation.request(self.spec, self._avoid)
                 raise
 
     def mend(self, wait_s: float | None = None, *, since: Plan | None = None) -> Line:
