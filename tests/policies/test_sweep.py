@@ -204,3 +204,33 @@ def drained(descriptor):
         return not os.read(descriptor, 65536)
     except BlockingIOError:
         return True
+
+
+def test_a_gang_that_starts_after_an_edit_runs_the_code_that_the_sweep_began_with(tmp_path):
+    (tmp_path / "settings.py").write_text("VERSION = 'first'")
+    program = """
+    import os, pathlib, time
+    import relit, settings
+    from relit.backends.local import Local
+
+    def trial():
+        pathlib.Path(f"{os.getpid()}.running").touch()
+        while len(list(pathlib.Path().glob("*.running"))) < 2:
+            time.sleep(0.01)
+        return settings.VERSION
+
+    if __name__ == "__main__":
+        opened, really_open = [], Local.open
+
+        def open_late(*arguments):
+            if opened:
+                pathlib.Path("settings.py").write_text("VERSION = 'edited'")
+            opened.append(None)
+            return really_open(*arguments)
+
+        Local.open = open_late
+        trials = relit.sweep(trial, [{}, {}], relit.Compute(preload=[]), parallel=2)
+        print("ran:", [each.result for each in trials])
+    """
+    assert "ran: ['first', 'first']" in support.run_program(tmp_path, program)
+    assert "edited" in (tmp_path / "settings.py").read_text()

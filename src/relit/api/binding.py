@@ -89,6 +89,8 @@ class Binding:
         #: Snapshots on their way to other compute.
         self._carried: Stash | None = None
         self.lock = threading.RLock()
+        #: Gives the code in place of today's files, for handles that must all run the same.
+        self.shared_code: Freezing | None = None
         self._code: Frozen | None = None
         self._cell: int | None = None
 
@@ -115,11 +117,11 @@ class Binding:
             if self.source is None:
                 raise ValueError(f"The handle {self.name} has no code to send. Make it with fn(function).")
             check_sendable(self.name, self.source, self.init_args)
-            freezing = functools.cache(functools.partial(self._freeze, compute))
+            freezing = self.freezing_once(compute)
             gang = self._warm_gang(compute, backend, spec, freezing)
             if gang and not self.named:
                 self._take_free_name(gang)
-                freezing.cache_clear()
+                freezing = self.freezing_once(compute)
             spec = gangs.with_lifetime(spec, named=self.named, like=gang)
             self._settle_on(gang, compute, backend, spec, freezing, Call())
 
@@ -281,8 +283,13 @@ class Binding:
         unbound = inspect.isfunction(inspect.getattr_static(target, method, None))
         return found.replace(parameters=list(found.parameters.values())[unbound:])
 
+    def freezing_once(self, compute: Compute) -> Freezing:
+        return functools.cache(functools.partial(self._freeze, compute))
+
     def _freeze(self, compute: Compute, in_place: bool) -> Frozen:
         assert self.source
+        if self.shared_code:
+            return dataclasses.replace(self.shared_code(in_place), name=self.name)
         source = dataclasses.replace(self.source, sync_dir=False) if compute.freeze else self.source
         return freeze(self.name, source, self.init_args, in_place=in_place)
 

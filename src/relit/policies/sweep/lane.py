@@ -14,7 +14,7 @@ import time
 from dataclasses import dataclass
 
 from relit.api import gangs, names
-from relit.api.binding import Binding
+from relit.api.binding import Binding, Freezing
 from relit.api.compute import Compute
 from relit.faults.errors import LaunchError, RemoteError
 from relit.faults.fault import Fault
@@ -43,6 +43,7 @@ class Lane:
     def __init__(
         self,
         model: Binding,
+        code: Freezing,
         compute: Compute,
         recovery: Recovery | None,
         events: queue.SimpleQueue[Free | Closed],
@@ -55,6 +56,8 @@ class Lane:
         self.is_up = False
         self.stopped = False
         self._binding = Binding(model.source, name, named=False, is_class=False)
+        # A gang may start hours after the first, when the user's files have changed.
+        self._binding.shared_code = code
         self._compute, self._recovery, self._events = _own(compute), recovery, events
         self._inbox: queue.SimpleQueue[Trial | None] = queue.SimpleQueue()
         self._call: Call | None = None

@@ -77,6 +77,7 @@ def sweep(
     with open_ledger(path, function) as ledger:
         supply = make_supply(ledger)
         board = Board(model.name, supply, distributed=distributed)
+        new_lane = functools.partial(Lane, model, model.freezing_once(compute), compute, recovery)
         with board.shown():
-            Scheduler(supply, functools.partial(Lane, model, compute, recovery), parallel, board).run()
+            Scheduler(supply, new_lane, parallel, board).run()
     return supply.trials
