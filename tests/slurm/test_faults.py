@@ -66,6 +66,19 @@ def test_without_recovery_scancel_is_raised_and_the_next_call_has_a_new_job(tmp_
     assert new_job != job
 
 
+def test_a_suspended_job_is_a_preemption_and_is_given_up(tmp_path, background):
+    with launch() as run:
+        job = run(work.where)[0][0]
+        call = background(run, work.wait_with, tmp_path)
+        support.wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2, "the call to start")
+        cluster.run("scontrol", "suspend", job)
+        error = call.exception(60)
+        assert isinstance(error, relit.Preempted), error
+        assert f"Slurm job {job} was suspended" in str(error)
+        [new_job] = {job for job, *_ in run(work.where)}
+        assert cluster.jobs("running,suspended") == [new_job]
+
+
 def test_a_cancelled_run_commits_and_loses_no_step(tmp_path, background):
     with launch("pytorch", relit.Recovery(restarts=0)) as run:
         job = run(work.where)[0][0]

@@ -1,7 +1,9 @@
 """From options and a compute to what Slurm is asked for. No cluster is needed."""
 
 import json
+import os
 import subprocess
+import sys
 
 import pytest
 
@@ -11,6 +13,8 @@ from relit.backends.slurm import containers, script, sizing
 from relit.backends.slurm.files import JobFiles
 from relit.backends.slurm.parsing import Node
 from relit.backends.slurm.record import Record
+from relit.system import python
+from tests import support
 
 NODES = [
     Node("small", 32, 128_000, {"v100": 4}, ("gpu",), ("old",)),
@@ -137,3 +141,23 @@ def test_a_record_of_another_format_or_a_damaged_one_is_not_misread(tmp_path):
     path.write_text("[")
     with pytest.raises(OSError, match="damaged"):
         Record.load(tmp_path)
+
+
+def test_a_launch_clears_only_folders_that_nobody_has_used_for_a_day(tmp_path, shim):
+    shim("sbatch", "exit 1")
+    shim("scontrol", "echo ClusterName = here")
+    folders = {name: tmp_path / "here" / name for name in ("abandoned", "just-ended", "client-lives")}
+    for name, folder in folders.items():
+        (folder / "job-1").mkdir(parents=True)
+        Record(name, False, None, {}).save(folder)
+        os.utime(folder / "job-1", (0, 0))
+        os.utime(folder, (0, 0))
+    JobFiles(folders["just-ended"] / "job-1").mark("ended")
+    command = python.command(sys.executable, Record.__module__, str(folders["client-lives"]), "0.01")
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as janitor:
+        try:
+            support.wait_until(lambda: folders["client-lives"].stat().st_mtime, "the janitor's touch")
+            relit.Slurm(folder=tmp_path).open("new", relit.Compute().spec()).release()
+        finally:
+            janitor.kill()
+    assert [name for name, folder in folders.items() if folder.exists()] == ["just-ended", "client-lives"]

@@ -28,7 +28,7 @@ from relit.wire import tls
 if TYPE_CHECKING:
     from relit.api.compute import Compute
 
-#: A gang with no job may be between two. After this long its client has gone, and the janitor with it.
+#: A gang with no job may be between two. A janitor touches its folder, so after this long there is none.
 _ABANDONED_S = 86400.0
 
 
@@ -48,7 +48,7 @@ class Slurm(Options):
             home.mkdir(mode=0o700, parents=True, exist_ok=True)
             for folder, other in record.records(home):
                 with contextlib.suppress(OSError):
-                    if time.time() - folder.stat().st_mtime > _ABANDONED_S and not _is_alive(folder, other):
+                    if _untouched_s(folder) > _ABANDONED_S and not _is_alive(folder, other):
                         shutil.rmtree(folder, ignore_errors=True)
             folder = home / f"{plain_name(gang)}-{secrets.token_hex(4)}"
             folder.mkdir(mode=0o700)
@@ -107,6 +107,11 @@ def _as_launch_error() -> Iterator[None]:
     except OSError as error:
         hint = " Choose a folder that you can write to with Slurm(folder=)." if error.filename else ""
         raise LaunchError(f"Could not use Slurm: {error}{hint}") from None
+
+
+def _untouched_s(folder: Path) -> float:
+    """A job's end shows only in that job's own folder."""
+    return time.time() - max(each.stat().st_mtime for each in (folder, *folder.glob("job-*")))
 
 
 def _is_alive(folder: Path, gang: Record) -> bool:

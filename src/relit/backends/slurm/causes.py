@@ -52,6 +52,8 @@ def fault_of(job: Job, node: str, report: Report | None, status: Status | None, 
         return fault(Kind.TIME_LIMIT, f"is at its time limit{limit}.", advice_for(Kind.TIME_LIMIT))
     if (status and status.preempted) or "DUE TO PREEMPTION" in log:
         return fault(Kind.PREEMPTED, "was pre-empted.", advice_for(Kind.PREEMPTED))
+    if state == "SUSPENDED":
+        return fault(Kind.PREEMPTED, "was suspended, for another job or by an administrator.")
     if report and report.killed_for_memory:
         what = f"ran out of memory on {node}, and the kernel killed relit's agent there."
         return fault(Kind.HOST_OOM, what, job.task.memory_advice)

@@ -10,6 +10,7 @@ import dataclasses
 import enum
 import json
 import os
+import select
 import shutil
 import sys
 import time
@@ -120,9 +121,12 @@ def remove(folder: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def main(folder: str) -> None:
+def main(folder: str, touch_every_s: str = "3600") -> None:
     """The janitor, whose standard input ends when the client does, even by SIGKILL."""
-    sys.stdin.buffer.read()
+    while not select.select([sys.stdin], [], [], float(touch_every_s))[0]:
+        # The gang may have had no job for days, and other programs must not clear it away.
+        with contextlib.suppress(OSError):
+            os.utime(folder)
     if os.path.isdir(folder):
         # An sbatch that the client had just started has yet to write its job's id.
         time.sleep(1.0)
