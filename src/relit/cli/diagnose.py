@@ -52,7 +52,7 @@ def _show_fault(fault: Fault) -> None:
     for label, size in sizes:
         if size is not None:
             show(f"{label}: {format_bytes(size)}")
-    width = min(shutil.get_terminal_size().columns, 110) if sys.stdout.isatty() else sys.maxsize
+    width = min(shutil.get_terminal_size().columns or 80, 110) if sys.stdout.isatty() else sys.maxsize
     for label, text in (("The log says", fault.message), ("What to do", fault.advice)):
         if text:
             show(f"\n{label}:", bold=True)
