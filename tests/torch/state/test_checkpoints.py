@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from relit.torch import CheckpointError, ResumableSampler, TrainState
 from relit.torch.state import checkpoints, ownership, writer
 from relit.torch.state.folder import Folder
+from tests import support
 from tests.torch.forked import run_ranks
 from tests.torch.state import first_format, loops
 
@@ -107,6 +108,30 @@ def change_weights_on_one_rank(path):
 def test_ranks_that_disagree_on_the_last_commit_still_save_the_last_snapshot(tmp_path):
     run_ranks(change_weights_on_one_rank, 2, tmp_path)
     assert loops.whole_commits(tmp_path) == [1, 3]
+
+
+def end_long_after_the_other_rank(path, signs):
+    """Rank 1 tires of waiting, and is writing the snapshot of commit 2 when rank 0 seals commit 3."""
+    publish, checkpoints.JOIN_WAIT_S = Folder.publish, 0
+
+    def publish_late(folder, name, content):
+        if name.startswith("commit-000000002"):
+            (signs / "writing").touch()
+            support.wait_until((signs / "sealed").exists, "rank 0 to seal the last commit")
+        publish(folder, name, content)
+
+    Folder.publish = publish_late
+    with TrainState(path=path, step=0, snapshot_every=2) as state:
+        for state.step in (1, 2, 3):
+            state.commit()
+        if dist.get_rank() == 0:
+            support.wait_until((signs / "writing").exists, "rank 1 to fall back on its snapshot")
+    (signs / "sealed").touch()
+
+
+def test_a_rank_that_ends_late_does_not_fail_the_others_save(tmp_path):
+    run_ranks(end_long_after_the_other_rank, 2, tmp_path / "run", tmp_path)
+    assert loops.whole_commits(tmp_path / "run") == [1, 3]
 
 
 def save_with_batch_norm(path):

@@ -121,9 +121,19 @@ class Checkpoints:
                 return
             if last is None or (snapshot.index.commit < last.index.commit and not self._joined(last)):
                 self._serial = serial + 1
-                self.save(snapshot)
+                self._save_in_place_of(last, snapshot)
         finally:
             self._serial = serial + 2
+
+    def _save_in_place_of(self, last: Piece | None, snapshot: Piece) -> None:
+        name = self._name
+        try:
+            self.save(snapshot)
+        except CheckpointError:
+            # A late rank may have sealed the last commit after all, and pruned this half-written one.
+            if last is None or not self.folder.is_sealed(name):
+                raise
+            self.commit, self.error = last.index.commit, None
 
     def _joined(self, piece: Piece) -> bool:
         files = {data_file(rank) for rank in range(piece.index.world_size)}
