@@ -99,6 +99,12 @@ def test_crashes_that_make_progress_go_on_and_one_at_the_same_step_stops(run):
     )
 
 
+def test_committing_the_restored_state_again_is_no_progress(run):
+    with pytest.raises(relit.WorkerLost, match="no restart is left"):
+        run(training.commit_before_each_step, 2)
+    assert faults_of(run) == ["crash"] * 3
+
+
 def test_ranks_with_no_process_group_agree_through_the_agents(run):
     first, second = run(training.count_without_group)
     assert faults_of(run) == ["preempted", None]

@@ -147,6 +147,20 @@ def count(steps, faults=None, size=1, **options):
     return began, state.step
 
 
+def commit_before_each_step(crash_at):
+    join()
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    state = TrainState(model=model, optimizer=optimizer, step=0, snapshot_every=1)
+    while relit.context().attempt < 8:
+        torch.rand(1)
+        state.save()
+        strike({relit.context().attempt: (1, crash_at, "kill")}, state.step)
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        state.step += 1
+
+
 KEPT = {}
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from relit.torch.state import internals
-from relit.torch.state.index import Entry, Index, PartIndex
-from relit.torch.state.parts import Part
+from relit.torch.state.index import GENERATORS, Entry, Index, PartIndex
+from relit.torch.state.parts import Module, Optimizer, Part
 from relit.torch.state.skeleton import Path, is_dtensor, leaves, take_apart
 
 #: A blob is closed at this size, so that ranks with equal state have several to share out.
@@ -128,6 +128,20 @@ def digest(tensor: torch.Tensor) -> str:
         fold = raw[:edge].view(torch.int64).view(rows, _FOLD_WORDS)
         raw = torch.cat([fold.sum(0).view(torch.uint8), fold.sum(1).view(torch.uint8), raw[edge:]])
     return hashlib.sha256(raw.cpu().numpy().data).hexdigest()[:32]
+
+
+def are_as_saved(parts: Mapping[str, Part], saved: Index) -> bool:
+    """The generators aside. The large parts come last, since a step usually shows in a small one."""
+
+    def is_as_saved(name: str) -> bool:
+        now = Capture({name: parts[name]}, saved.commit, saved.rank, saved.world_size).index.parts[name]
+        ours, theirs = (
+            [e.digest for e in (each.skeleton, *each.tensors)] for each in (now, saved.parts[name])
+        )
+        return ours == theirs
+
+    names = sorted(parts.keys() - {GENERATORS}, key=lambda name: isinstance(parts[name], (Module, Optimizer)))
+    return bool(names) and all(map(is_as_saved, names))
 
 
 class Copy:

@@ -14,11 +14,11 @@ from typing import Any, NoReturn
 from relit.faults.errors import error_for
 from relit.faults.fault import Fault
 from relit.rank import memory
-from relit.torch.state.capture import Capture, Copy
+from relit.torch.state.capture import Capture, Copy, are_as_saved
 from relit.torch.state.checkpoints import Checkpoints
 from relit.torch.state.errors import CheckpointError, PathTaken, log
 from relit.torch.state.folder import Folder
-from relit.torch.state.index import Source
+from relit.torch.state.index import Index, Source
 from relit.torch.state.mark import Mark
 from relit.torch.state.options import Options
 from relit.torch.state.parts import Part
@@ -43,6 +43,8 @@ class Keeper:
         self._snapshot_commit = 0
         self._snapshot_s = 0.0
         self._saved_at = time.monotonic()
+        #: What was restored, until the next commit.
+        self._restored: Index | None = None
         self._warned = False
         self._has_path = False
         self.enter(surroundings)
@@ -90,6 +92,8 @@ class Keeper:
         self.mark.watch()
         self.commits = self._finished_at = self._snapshot_commit = source.commit
         self.resumed = source.commit > 0
+        same_gang = self.resumed and source.world_size == self.surroundings.world_size
+        self._restored = source.index(self.surroundings.rank) if same_gang else None
         if self.resumed and self.surroundings.rank == 0:
             log.warning("relit: resuming at commit %d, from %s.", source.commit, source.description)
 
@@ -175,8 +179,11 @@ class Keeper:
             self.checkpoints.take_again(self.surroundings)
             self._has_path = True
         if not self._committed_in_attempt:
+            restored, self._restored = self._restored, None
             with memory.unlimited():
-                self.commits = self.surroundings.begin_committing(self.commits)
+                self.commits = self.surroundings.begin_committing(
+                    self.commits, lambda: restored is not None and are_as_saved(self.parts, restored)
+                )
             self._committed_in_attempt = True
         return self._votes
 

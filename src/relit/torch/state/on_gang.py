@@ -97,9 +97,12 @@ class OnGang:
         occasion = f"{self.ledger.attempt.id} {next(self.ledger.gatherings)}"
         return start_gather(call_owner(self.job), occasion, self.world_size, value)
 
-    def begin_committing(self, commits: int) -> int:
+    def begin_committing(self, commits: int, is_repeat: Callable[[], bool]) -> int:
         host.saves_on_notice()
         self.ledger.committers[self.snapshots.key] += 1
+        if self._is_retry and is_repeat():
+            # Else a loop that commits before its step would seem to progress, however often that crashes.
+            commits -= 1
         if self.world_size == 1:
             return commits
         mark = zlib.crc32(repr(self.snapshots.key).encode())

@@ -40,7 +40,7 @@ class Standalone:
     def start_maximum(self, values: list[int]) -> Callable[[], list[int]]:
         return group.start_maximum(values)
 
-    def begin_committing(self, commits: int) -> int:
+    def begin_committing(self, commits: int, is_repeat: Callable[[], bool]) -> int:
         return commits
 
     def committed(self, commit: int) -> None:

@@ -33,8 +33,8 @@ class Surroundings(Protocol):
     def start_maximum(self, values: list[int]) -> Callable[[], list[int]]:
         """With all ranks: begin to find each value's maximum. The function returned waits for them."""
 
-    def begin_committing(self, commits: int) -> int:
-        """With all ranks, at the attempt's first commit: how many commits there have been."""
+    def begin_committing(self, commits: int, is_repeat: Callable[[], bool]) -> int:
+        """With all ranks, at the attempt's first commit: how many commits come before it."""
 
     def committed(self, commit: int) -> None: ...
 
