@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -42,6 +44,19 @@ def test_the_call_runs_on_the_head_of_a_cluster_of_the_workers(gang):
     assert gang.apply(os.getenv, "RANK") == "0"
     assert gang.apply(os.getenv, "RAY_HEAD_NODE_IP") == "127.0.0.1"
     assert list(gang.apply(cluster).values()) == [2, 2]
+
+
+def test_the_cluster_answers_only_to_its_token(gang):
+    address, token = (gang.apply(os.getenv, name) for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN"))
+    ask = f"import ray; print(len(ray._raylet.GcsClient({address!r}).get_all_node_info()), 'nodes')"
+
+    def answer(**variables):
+        environment = os.environ | {"RAY_py_gcs_connect_timeout_s": "5", **variables}
+        done = subprocess.run([sys.executable, "-c", ask], env=environment, capture_output=True, timeout=120)
+        return (done.stdout + done.stderr).decode()
+
+    assert "2 nodes" in answer(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
+    assert "AuthenticationError" in answer(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="0" * len(token))
 
 
 def test_out_of_memory_on_one_rank_then_a_trainer_under_a_tuner(gang):
