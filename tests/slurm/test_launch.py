@@ -27,6 +27,25 @@ if __name__ == "__main__":
     time.sleep(300)
 """
 
+ARRAY_TASK = """
+import os, pathlib, time, relit
+
+def launch(workers):
+    return relit.fn(os.getenv).to(relit.Compute(gpus=1, backend="slurm").distribute("spmd", workers=workers))
+
+if __name__ == "__main__":
+    try:
+        with launch(1) as variable:
+            print("here:", variable("SLURMD_NODENAME") == [os.environ["SLURMD_NODENAME"]])
+        launch(7)
+    except relit.LaunchError as error:
+        print(error)
+    finally:
+        pathlib.Path(os.environ["SLURM_JOB_ID"] + ".done").touch()
+    while len(list(pathlib.Path().glob("*.done"))) < 2:
+        time.sleep(0.1)
+"""
+
 
 def launch(options=None, workers=1, min_workers=None, **keywords):
     compute = relit.Compute(backend=relit.Slurm(**(options or {})), **keywords)
@@ -259,6 +278,24 @@ def test_a_program_uses_the_allocation_that_it_is_in(tmp_path, command):
     assert "now 500 MiB a node" in output
     assert "too little for 3 worker(s)" in output
     assert "own job is here: False" in output
+
+
+def test_each_task_of_a_job_array_uses_its_own_allocation(tmp_path):
+    """The last task has the array's own id."""
+    (tmp_path / "program.py").write_text(ARRAY_TASK)
+    flags = ("--array=0-1", "--gres=gpu:6", "--mem=500M", "--output=%a.out", "--wait")
+    wrap = f"--wrap={sys.executable} program.py || true"
+    cluster.run("sbatch", *flags, wrap, cwd=tmp_path, env=support.program_environment())
+    for task in range(2):
+        output = (tmp_path / f"{task}.out").read_text()
+        assert "here: True" in output
+        assert "which has 1 node(s)" in output
+
+
+def test_an_exclusive_job_may_ask_for_more_than_its_share_of_memory():
+    for keywords in ({"cpus": 1}, {"gpus": 1, "memory": "4Gi", "workers": 2}):
+        with launch({"flags": ["--exclusive"]}, **keywords) as run:
+            assert len({node for _, node, _ in run(work.where)}) == keywords.get("workers", 1)
 
 
 def test_an_image_is_handed_to_apptainer_with_a_copy_of_relit(shim, tmp_path):

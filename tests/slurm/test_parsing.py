@@ -27,7 +27,7 @@ JobId=22 JobName=Nodes=fake
      Nodes=node3 CPU_IDs=0,2,8-9 Mem=2048 GRES=gpu(IDX:1,4)
      Nodes=node4 CPU_IDs=3 Mem=512 GRES=
 """
-RUNNING = "RUNNING|N/A|59:10|1:00:00|node[1-2]|None|\n"
+RUNNING = "22|RUNNING|N/A|59:10|1:00:00|node[1-2]|None|\n"
 
 
 def test_nodes_have_what_is_not_kept_back():
@@ -68,13 +68,14 @@ def test_gpus(gres, expected):
     ("text", "expected"),
     [
         (RUNNING, Status("RUNNING", "", ("node1", "node2"), False, 3550, 3600)),
-        ("RUNNING|2026-01-02T03:04:05|0:09|UNLIMITED|n1|None|", Status("RUNNING", "", ("n1",), True, 9)),
-        ("A site's banner\nPENDING|NOT_SET|INVALID|NOT_SET||a | b, c|", Status("PENDING", "a | b, c")),
+        ("22|RUNNING|2026-01-02T03:04:05|0:09|UNLIMITED|n1|None|", Status("RUNNING", "", ("n1",), True, 9)),
+        ("A site's banner\n22|PENDING|NOT_SET|INVALID|NOT_SET||a | b, c|", Status("PENDING", "a | b, c")),
+        ("221|COMPLETED|N/A|0:01|1:00|n1|None|\n22|PENDING|N/A||||Priority|", Status("PENDING", "Priority")),
         ("\n", parsing.FORGOTTEN),
     ],
 )
 def test_status(text, expected):
-    assert parsing.status(text) == expected
+    assert parsing.status(text, "22") == expected
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def status(job_id: str) -> Status:
     """Asked for one job, squeue fetches that job alone. Asked for two, it fetches the whole queue."""
     options = ("--noheader", "--states=all", f"--jobs={job_id}", f"--Format={parsing.STATUS_FORMAT}")
     try:
-        return _parsed(parsing.status, "squeue", *options)
+        return _parsed(lambda text: parsing.status(text, job_id), "squeue", *options)
     except OSError as error:
         if "Invalid job id" in str(error):
             return parsing.FORGOTTEN
@@ -85,7 +85,7 @@ def status(job_id: str) -> Status:
 
 
 def shares(job_id: str) -> list[Node]:
-    return _parsed(parsing.shares, "scontrol", "--details", "show", "job", job_id)
+    return _parsed(lambda text: parsing.shares(text, job_id), "scontrol", "--details", "show", "job", job_id)
 
 
 def cancel(job_ids: Collection[str]) -> None:

@@ -131,6 +131,8 @@ def _check_flag(flag: str) -> None:
             f"flags has {flag!r}. Give each flag by itself in its long form, such as '--exclusive' or "
             "'--reservation=mine'."
         )
-    way_out = _TAKEN["--gpus"] if name == "--gres" and parsing.gpus(value) else _TAKEN.get(name)
+    # sbatch takes any beginning of a flag's name for that flag.
+    meant = "--gpus" if name == "--gres" and parsing.gpus(value) else name
+    way_out = next((_TAKEN[taken] for taken in sorted(_TAKEN) if taken.startswith(meant)), None)
     if way_out:
         raise ValueError(f"flags has {flag!r}, which relit must decide itself. {way_out}")

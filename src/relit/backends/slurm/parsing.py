@@ -18,7 +18,7 @@ _DURATION = re.compile(rf"(?:({_NUMBER})-)?({_NUMBER})(?::({_NUMBER}))?(?::({_NU
 _SHARE = re.compile(r"\sNodes=(\S+) CPU_IDs=(\S*) Mem=(\S*) GRES(?:_IDX)?=(\S*)")
 
 #: For `squeue --Format`. A colon with no width turns off truncation. The reason can hold any text.
-STATUS_FORMAT = "State:|,PreemptTime:|,TimeLeft:|,TimeLimit:|,NodeList:|,Reason:|"
+STATUS_FORMAT = "JobID:|,State:|,PreemptTime:|,TimeLeft:|,TimeLimit:|,NodeList:|,Reason:|"
 _ALIVE = frozenset({"RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"})
 _WAITING = frozenset({"PENDING", "CONFIGURING", "EXPEDITING", "RESV_DEL_HOLD", "POWER_UP_NODE"})
 
@@ -180,8 +180,12 @@ def partitions(text: str) -> dict[str, dict[str, str]]:
     return {row["PartitionName"]: row for row in rows}
 
 
-def shares(text: str) -> list[Node]:
-    """What a job has on each of its nodes, from `scontrol --details show job`. Raises ValueError."""
+def shares(text: str, job: str = "") -> list[Node]:
+    """What a job has on each of its nodes, from `scontrol --details show job`. Raises ValueError.
+
+    One task of an array has the array's own id, and for that id Slurm shows all of them.
+    """
+    text = next((each for each in re.split(r"(?m)^JobId=", text) if each.startswith(f"{job} ")), text)
     return [
         Node(name, _count(cpu_ids), _integer(memory), gpus(gres))
         for hostlist, cpu_ids, memory, gres in _SHARE.findall(text)
@@ -189,12 +193,12 @@ def shares(text: str) -> list[Node]:
     ]
 
 
-def status(text: str) -> Status:
-    """From squeue with STATUS_FORMAT. Raises ValueError."""
+def status(text: str, job: str = "") -> Status:
+    """From squeue with STATUS_FORMAT, which may show a whole array, as in `shares`. Raises ValueError."""
     if not text.strip():
         return FORGOTTEN
-    for line in text.splitlines():
-        cells = [cell.strip() for cell in line.strip().removesuffix("|").split("|", 5)]
+    for line in sorted(text.splitlines(), key=lambda line: line.partition("|")[0].strip() != job):
+        cells = [cell.strip() for cell in line.strip().removesuffix("|").split("|", 6)[1:]]
         if len(cells) == 6 and re.fullmatch(r"[A-Z_]+", cells[0]):
             state, preempted_at, left, limit, hostlist, reason = cells
             preempted = preempted_at[:1].isdigit() or state == "PREEMPTED"

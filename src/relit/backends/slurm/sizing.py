@@ -7,6 +7,7 @@ with a fraction of a GPU are asked for a GPU's worth at a time.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -36,6 +37,8 @@ class Task:
     memory_mib: int | None = None
     #: Which setting that comes from, and what it is.
     memory_origin: str = ""
+    #: Whether memory is asked for by the CPU even with GPUs.
+    memory_by_cpu: bool = False
 
     @property
     def memory_advice(self) -> str:
@@ -50,7 +53,7 @@ class Task:
             flags.append(f"--gpus-per-task={f'{self.gpu_type}:' if self.gpu_type else ''}{self.gpus}")
         if self.memory_mib:
             # --mem is for a node, and how many tasks a node will get is not known.
-            unit, count = ("gpu", self.gpus) if self.gpus else ("cpu", self.cpus)
+            unit, count = ("gpu", self.gpus) if self.gpus and not self.memory_by_cpu else ("cpu", self.cpus)
             flags.append(f"--mem-per-{unit}={math.ceil(self.memory_mib / count)}M")
         return flags
 
@@ -124,7 +127,24 @@ def task_for(spec: Spec, options: Options, likely: Sequence[Node], everywhere: S
         origin = f"memory= in relit.Compute, which is not set, so that a worker got {each} ({why})"
     else:
         raise LaunchError("This Slurm does not show its nodes' sizes, so give memory= to relit.Compute.")
-    return Task(bare.workers, cpus, bare.gpus, bare.gpu_type, memory_mib, origin)
+    task = Task(bare.workers, cpus, bare.gpus, bare.gpu_type, memory_mib, origin)
+    return _for_whole_nodes(task, likely) if "--exclusive" in options.flags else task
+
+
+def _for_whole_nodes(task: Task, nodes: Sequence[Node]) -> Task:
+    """Slurm multiplies an exclusive job's memory by all of a node's CPUs or GPUs, so no task may ask for more
+    than its share. The CPUs are the job's anyway, and a task takes as many as make its share large enough.
+    """
+    memory_mib = task.memory_mib or 0
+    nodes = [node for node in nodes if node.cpus and node.gpu_count(task.gpu_type) >= task.gpus]
+    if not nodes or (
+        task.gpus and all(memory_mib * node.gpu_count() <= node.memory_mib * task.gpus for node in nodes)
+    ):
+        return task
+    each_mib = max(1, min(node.memory_mib // node.cpus for node in nodes))
+    return dataclasses.replace(
+        task, cpus=max(task.cpus, math.ceil(memory_mib / each_mib)), memory_by_cpu=True
+    )
 
 
 def task_inside(spec: Spec, job_id: str, shares: Sequence[Node]) -> Task:
