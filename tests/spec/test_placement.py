@@ -7,6 +7,7 @@ import pytest
 import relit
 from relit.spec.placement import Gpu, PlacementError, assign_gpus
 from relit.system import gpus
+from tests import support
 
 
 def machine(count, exclusive=False):
@@ -49,6 +50,31 @@ def test_ranks_respect_visible_devices_and_gangs_never_share(describe, monkeypat
             assert second() == ["0", "0"]
     with relit.fn(own_gpu).to(relit.Compute(gpus=1)) as third:
         assert third() == "7"
+
+
+def test_another_programs_gpu_is_taken_only_once_that_program_has_died(describe, tmp_path):
+    describe(machine(2))
+    holder = """
+    import os, time, relit
+    from relit.spec.placement import Gpu
+    from relit.system import gpus
+
+    if __name__ == "__main__":
+        gpus.installed = lambda: [Gpu("0", "GPU-0000"), Gpu("1", "GPU-0001")]
+        variable = relit.fn(os.getenv).to(relit.Compute(gpus=1))
+        print("holding", variable("CUDA_VISIBLE_DEVICES"), flush=True)
+        time.sleep(120)
+    """
+    with support.start_program(tmp_path, holder, env={"HOLDER": str(tmp_path)}) as program:
+        try:
+            assert "holding 0\n" in program.stdout
+            with relit.fn(own_gpu).to(relit.Compute(gpus=1)) as beside:
+                assert beside() == "1"
+        finally:
+            program.kill()
+    support.wait_until(lambda: not support.marked("HOLDER", str(tmp_path)), "its gang to end")
+    with relit.fn(own_gpu).to(relit.Compute(gpus=1)) as afterwards:
+        assert afterwards() == "0"
 
 
 @pytest.mark.parametrize(
