@@ -155,7 +155,8 @@ class Line:
     def _send(self, message: Message, body: Chunks) -> None:
         if self._reconnecting:
             return
-        if self._taken:
+        # What is meant for a service never reaches the controller.
+        if self._taken and message["type"] != "service":
             message, self._taken = {**message, "acknowledge": self._taken}, []
         self._peer.send(message, body)
 
