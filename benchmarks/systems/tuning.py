@@ -92,7 +92,11 @@ class TunedRank:
     def nothing(self) -> None:
         workload.nothing()
 
-    take, give = staticmethod(workload.take), staticmethod(workload.give)
+    def take(self, array: Any) -> None:
+        workload.take(array)
+
+    def give(self) -> Any:
+        return workload.give()
 
     def _open_store(self, port: int, **options: Any) -> None:
         import torch.distributed as dist
