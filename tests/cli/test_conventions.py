@@ -73,17 +73,19 @@ def test_completion(shell, typed, offered):
     assert shell(env=asking).stdout == f"plain,{offered}\n"
 
 
-def test_colour_only_on_a_terminal(shell):
+@pytest.mark.parametrize(("words", "code"), [("diagnose job.log", 0), ("doctor --backend none", 1)])
+def test_colour_only_on_a_terminal(shell, words, code):
     shell.write("job.log", "MemoryError\n")
 
     def on_terminal(**variables):
         ours, theirs = pty.openpty()
-        command = [sys.executable, "-m", "relit", "diagnose", "job.log"]
+        command = [sys.executable, "-m", "relit", *words.split()]
         environment = {**shell.environment, "NO_COLOR": "", **variables}
-        subprocess.run(command, cwd=shell.folder, env=environment, stdout=theirs, check=True, timeout=60)
+        done = subprocess.run(command, cwd=shell.folder, env=environment, stdout=theirs, timeout=60)
+        assert done.returncode == code
         text = os.read(ours, 10000).decode()
         os.close(ours), os.close(theirs)
         return text
 
     assert "\x1b[" in on_terminal()
-    assert "\x1b" not in on_terminal(NO_COLOR="1") + shell("diagnose", "job.log").stdout
+    assert "\x1b" not in on_terminal(NO_COLOR="1") + shell(*words.split(), code=code).stdout

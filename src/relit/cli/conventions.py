@@ -88,12 +88,13 @@ def show_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def show(text: str = "", *, err: bool = False, **style: Any) -> None:
+def show(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> None:
     """click drops the style where the stream is not a terminal."""
     stream = sys.stderr if err else sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
     text = plain(text).encode(encoding, "replace").decode(encoding)
-    click.echo(click.style(text, **style) if style and not os.environ.get("NO_COLOR") else text, err=err)
+    is_styled = style and not os.environ.get("NO_COLOR")
+    click.echo(click.style(text, **style) if is_styled else text, err=err, nl=nl)
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -37,7 +37,7 @@ def doctor(as_json: bool, **flags: Any) -> None:
         for check in Checkup(**flags).run():
             checks.append(check)
             if not as_json:
-                click.echo(click.style(f"{check.state:8}", fg=_COLOURS[check.state]), nl=False)
+                show(f"{check.state:8}", nl=False, fg=_COLOURS[check.state])
                 show(f"{check.name}: {check.detail}".replace("\n", "\n" + " " * 8))
                 if check.mend:
                     show(f"{'':8}To mend: {check.mend}")
