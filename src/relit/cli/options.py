@@ -84,7 +84,7 @@ def make_compute(flags: dict[str, Any], **changes: Any) -> Compute:
     least, workers = _read_nodes(flags["nnodes"])
     # Where torchrun would have started its ranks, a script expects to find the GPUs that are there.
     is_here = backend.name == "local" or (backend.name == "slurm" and "SLURMD_NODENAME" in os.environ)
-    gpus, num_proc = _read_ranks(flags, visible_gpus() if is_here else 0)
+    gpus, num_proc = _read_ranks(flags, is_here)
     preload = flags["preload"]
     compute = Compute(
         **{**{name: flags[name] for name in AMOUNTS}, "gpus": gpus},
@@ -150,12 +150,12 @@ def _read_nodes(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2] or found[1])
 
 
-def _read_ranks(flags: dict[str, Any], gpus_here: int) -> tuple[str | int | None, int | None]:
+def _read_ranks(flags: dict[str, Any], is_here: bool) -> tuple[str | int | None, int | None]:
     """A worker's GPUs and ranks."""
     from relit.spec.quantities import parse_cpus, parse_gpus
     from relit.system.processes import usable_cpus
 
-    gpus, nproc = flags["gpus"], flags["nproc"]
+    gpus, nproc, gpus_here = flags["gpus"], flags["nproc"], visible_gpus() if is_here else 0
     if nproc in ("auto", "gpu"):
         gpus = gpus or gpus_here or None
         if gpus and parse_gpus(gpus):
@@ -163,6 +163,11 @@ def _read_ranks(flags: dict[str, Any], gpus_here: int) -> tuple[str | int | None
         if nproc == "gpu":
             raise click.UsageError("--nproc-per-node gpu: no GPU is visible here. Say how many with --gpus.")
     if nproc in ("auto", "cpu"):
+        if not (is_here or flags["cpus"]):
+            raise click.UsageError(
+                f"--nproc-per-node {nproc} would count this machine's CPUs, and the workers are elsewhere. "
+                "Say what each worker has with --gpus or --cpus, or give a number."
+            )
         return gpus, max(1, int(parse_cpus(flags["cpus"]))) if flags["cpus"] else usable_cpus()
     if nproc is not None and not re.fullmatch(r"0*[1-9]\d{0,8}", nproc):
         raise click.UsageError(f"--nproc-per-node takes a number above 0, auto, gpu or cpu, not {nproc!r}.")

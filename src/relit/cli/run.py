@@ -9,6 +9,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from relit.cli import detach
 from relit.cli.conventions import Exit, examples, show, show_json, together
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
 
 #: torchrun's flags for what relit does by itself.
 _IGNORED = ("rdzv-backend", "rdzv-endpoint", "rdzv-conf", "master-addr", "monitor-interval", "start-method")
+_OF_THE_SEARCH = ("start", "limit", "multiple_of", "steps", "headroom", "goal")
+#: Flags that would do nothing without another.
+_NEEDS = {
+    **{f"find_{name}": "find_batch_size" for name in _OF_THE_SEARCH},
+    **dict.fromkeys(("client_set", "client_memory", "keep"), "detach"),
+    "resume_variants": "variants",
+}
 
 _recovery_options = together(
     flag(
@@ -95,6 +103,11 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
 
     Run it once, not on each node: relit starts the workers. Everything after SCRIPT is the script's.
     """
+    context = click.get_current_context()
+    spelt = {each.name: each.opts[0] for each in context.command.params}
+    for name, needed in _NEEDS.items():
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE and not flags[needed]:
+            raise click.UsageError(f"{spelt[name]} does nothing without {spelt[needed]}.")
     _run(script, arguments, flags)
 
 
@@ -203,8 +216,7 @@ def _split(variant: str) -> list[str]:
 def _read_search(flags: dict[str, Any]) -> dict[str, Any]:
     from relit.policies.batch_size.probes import Wanted
 
-    names = ("start", "limit", "multiple_of", "steps", "headroom", "goal")
-    wanted = {name: flags[f"find_{name}"] for name in names}
+    wanted = {name: flags[f"find_{name}"] for name in _OF_THE_SEARCH}
     Wanted(**wanted)
     return wanted
 
