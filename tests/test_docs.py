@@ -69,6 +69,14 @@ def test_toml_names_options_that_the_back_ends_have(code):
             assert {option.replace("-", "_") for option in options} <= known.keys()
 
 
+@pytest.mark.parametrize("module", ["relit", "relit.torch"])
+def test_the_api_page_links_every_public_name(module):
+    page = (ROOT / "docs" / "api.md").read_text()
+    table = page.partition(f"| in `{module}` |")[2].partition("\n\n")[0]
+    linked = re.findall(r"`(\w+)`", " ".join(re.findall(r"\[(.*?)\]\(", table)))
+    assert sorted(linked) == sorted(importlib.import_module(module).__all__)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_to_pages_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
