@@ -57,7 +57,18 @@ class Ownership:
 
     def take(self, job: str, run: str) -> None:
         owner = {"job": job, "run": run, "host": socket.gethostname(), "pid": os.getpid()}
-        self._folder.publish(_OWNER, json.dumps(owner).encode())
+        record = json.dumps(owner).encode()
+        try:
+            self._folder.publish(_OWNER, record)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not (
+                self._folder.is_local and self._owner()
+            ):
+                raise
+            # A full disk must not stop a recovery, and the earlier record's block is there to be used again.
+            with open(self._folder.locate(_OWNER), "r+b", buffering=0) as file:
+                file.write(record.ljust(os.fstat(file.fileno()).st_size))
+                os.fsync(file.fileno())
 
     def check(self, run: str) -> None:
         if self._owner().get("run", run) != run:
