@@ -199,6 +199,18 @@ def test_a_rank_that_is_not_released_in_time_is_replaced_and_the_others_stay():
     assert controller.roster.having(Status.READY, range(4)) == [0, 1, 3]
 
 
+def test_a_host_that_falls_silent_is_lost_and_not_hung_however_short_the_hang_timeout():
+    rig = Rig()
+    controller = rig.start(hang_timeout_s=1.0)
+    rig.wait_for_deadline()
+    for rank in (0, 1):
+        controller.inspected(rank, "a", "in a collective", stopped=False)
+    while not controller.outcomes:
+        rig.wait_for_deadline()
+    fault = controller.outcomes["a"].cause.fault
+    assert (fault.kind, fault.rank) == (Kind.CRASH, 2)
+
+
 @pytest.mark.parametrize(("poll_ends", "side"), [(True, False), (False, True)])
 def test_a_call_waits_briefly_for_a_poll_to_leave_the_main_threads(poll_ends, side):
     rig = Rig(1, 1)

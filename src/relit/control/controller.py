@@ -353,7 +353,7 @@ class Controller:
         if attempt.phase is Phase.STOPPING:
             return
         if attempt.phase is Phase.INSPECTING:
-            attempt.verdict = hang_verdict(attempt)
+            attempt.verdict = hang_verdict(attempt, overdue=self._clock() >= (attempt.deadline or 0.0))
         attempt.phase = Phase.STOPPING
         attempt.awaited = set(attempt.ranks) - attempt.replaced
         if attempt.side:

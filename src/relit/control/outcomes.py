@@ -43,7 +43,10 @@ def _blame_early_return(cause: Report, ranks: Sequence[int]) -> Report:
     return dataclasses.replace(cause, fault=dataclasses.replace(cause.fault, advice=advice))
 
 
-def hang_verdict(attempt: Attempt) -> Fault:
+def hang_verdict(attempt: Attempt, *, overdue: bool) -> Fault:
+    # An agent reports on its ranks whatever state they are in, so one that does not is out of reach.
+    if overdue and attempt.awaited:
+        return Fault(Kind.CRASH, rank=min(attempt.awaited), message="The worker's host has fallen silent.")
     stacks = {**dict.fromkeys(attempt.results, ""), **attempt.stacks}
     rank, why = odd_one_out(stacks, attempt.stopped)
     culprit = "No rank stands out." if rank is None else f"Rank {rank} is the odd one out: {why}."
