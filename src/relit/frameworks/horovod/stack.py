@@ -66,5 +66,5 @@ class HorovodStack(Stack):
 def _interface_with(address: str) -> str:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == address for each in addresses):
-            return interface
+            return str(interface)
     return ""
