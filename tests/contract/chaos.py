@@ -21,8 +21,10 @@ INSIDE = {
     "SIGTERM": "preempted",
     "template": None,
 }
-#: Those from outside. A dropped connection causes none.
-OUTSIDE = {"lose": "crash", "preempt": "preempted", "drop": None}
+#: Those from outside. A dropped or delayed connection causes none.
+OUTSIDE = {"lose": "crash", "preempt": "preempted", "partition": "crash", "drop": None, "delay": None}
+#: The calls that this process has been in.
+tickets = set()
 
 
 def strike_later(how, delay_s):
@@ -45,7 +47,7 @@ def strike_later(how, delay_s):
     fuse.start()
 
 
-def train(steps, seed, stormy_attempts):
+def train(steps, seed, stormy_attempts, **options):
     """Each of the first attempts lights fuses and never finishes. Then the storm passes."""
     here = relit.context()
     draw = random.Random(f"{seed} {here.attempt}")
@@ -56,11 +58,25 @@ def train(steps, seed, stormy_attempts):
             victim, delay_s = draw.randrange(here.world_size), draw.uniform(0, 0.4)
             if victim == here.rank:
                 strike_later(how, delay_s)
-    run = training.Trainer(width=32)
+    run = training.Trainer(width=32, **options)
     while stormy or run.state.step < steps:
         if vars(work).pop("must_allocate", False):
             bytearray(1 << 50)
         run.fit(min(steps, run.state.step + 1))
         dist.barrier()
         time.sleep(0.01 * stormy)
-    return run.weights()
+    return training.digest(run.weights())
+
+
+def train_on(ticket, steps, name):
+    """Up to five more steps of a run that the gang keeps. One call in three kills a rank."""
+    assert ticket not in tickets, "a call ran twice"
+    tickets.add(ticket)
+    here, draw = relit.context(), random.Random(ticket)
+    run = training.Trainer(width=32, name=name)
+    doomed = run.state.step < steps and draw.randrange(3 * here.world_size) == here.rank
+    if doomed:
+        threading.Timer(draw.uniform(0, 0.05), training.die).start()
+    ended = run.fit(min(steps, run.state.step + 5), pause_s=0.02)
+    time.sleep(300 * doomed)
+    return ended["step"], training.digest(ended["weights"])

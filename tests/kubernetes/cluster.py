@@ -5,7 +5,6 @@ import json
 import os
 import re
 import secrets
-import signal
 import subprocess
 import sys
 import time
@@ -173,8 +172,8 @@ def cut_off(node, cut=True):
         kubectl("get", "--raw", f"/api/v1/nodes/{node}/proxy/healthz")
 
 
-def kill_container(pod):
-    """SIGKILL for a testbed pod's first process, which nothing inside the pod can send."""
+def first_process(pod):
+    """Of a testbed's pod. Nothing inside the pod can kill or stop it."""
     import psutil
 
     container = pod["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
@@ -185,6 +184,5 @@ def kill_container(pod):
         except OSError:
             continue
         if inside and first:
-            process.send_signal(signal.SIGKILL)
-            return
+            return process
     raise AssertionError(f"{pod['metadata']['name']} has no process")

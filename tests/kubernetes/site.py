@@ -22,8 +22,11 @@ class Site:
         return relit.Compute(**{"cpus": 0.25, "backend": self._namespace.backend(), **keywords})
 
     def lose(self, remote, worker):
+        self.agent_of(remote, worker).kill()
+
+    def agent_of(self, remote, worker):
         cluster.require_testbed()
-        cluster.kill_container(self._namespace.pod(self._pod_of(remote, worker)))
+        return cluster.first_process(self._namespace.pod(self._pod_of(remote, worker)))
 
     def preempt(self, remote, worker):
         self._namespace.evict(self._pod_of(remote, worker))

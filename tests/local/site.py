@@ -2,7 +2,8 @@
 
 import os
 import secrets
-import signal
+
+import psutil
 
 import relit
 from tests import support
@@ -24,17 +25,20 @@ class Site:
 
     def lose(self, remote, worker):
         """End a worker's host without warning."""
-        os.kill(self._agent_of(remote, worker).pid, signal.SIGKILL)
+        self.agent_of(remote, worker).kill()
 
     def preempt(self, remote, worker):
         """Take a worker's host back as the scheduler would, with notice."""
-        os.kill(self._agent_of(remote, worker).pid, signal.SIGTERM)
+        self.agent_of(remote, worker).terminate()
 
     def leftovers(self):
         """All that this site's gangs still hold: processes, pods or jobs."""
         return support.marked(_MARK, self._mark)
 
-    def _agent_of(self, remote, worker):
+    def agent_of(self, remote, worker):
+        """The process of the agent that has this worker."""
         gang = remote._binding.gang
         host = gang.plan.worker(worker)[0]
-        return next(agent for agent in gang.allocation.agents.values() if agent.id == host.id)
+        return psutil.Process(
+            next(each.pid for each in gang.allocation.agents.values() if each.id == host.id)
+        )

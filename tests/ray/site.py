@@ -23,5 +23,8 @@ class Site:
         """What the keeper does when Ray drains its node."""
         cluster.agent_of(remote, worker).terminate()
 
+    def agent_of(self, remote, worker):
+        return cluster.agent_of(remote, worker)
+
     def leftovers(self):
         return self._cluster.leftovers()

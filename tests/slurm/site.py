@@ -26,5 +26,8 @@ class Site:
         """Slurm gives its notice to the task, which is the agent's parent."""
         cluster.agent_of(remote, worker).parent().send_signal(signal.SIGTERM)
 
+    def agent_of(self, remote, worker):
+        return cluster.agent_of(remote, worker)
+
     def leftovers(self):
         return cluster.leftovers()
