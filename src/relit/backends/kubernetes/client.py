@@ -19,7 +19,9 @@ _CONNECT_S = 5.0
 _ANSWER_S = 15.0
 #: A load balancer forgets an idle connection without a word, and a request on that would only time out.
 _STALE_S = 20.0
-_PAUSES_S = (0.0, 0.5, None)
+_PAUSES_S = (0.0, 0.5)
+#: How long one request may wait its turn at a server that sheds load.
+_THROTTLED_S = 15.0
 
 
 class Unreachable(ConnectionError):
@@ -111,8 +113,10 @@ class Client:
         if time.time() - self._used_at > _STALE_S:
             self._pool.clear()
         self._used_at = time.time()
-        for pause_s in _PAUSES_S:
+        pauses_s, deadline = iter(_PAUSES_S), time.monotonic() + _THROTTLED_S
+        while True:
             headers = {"Content-Type": kind, "User-Agent": "relit", **self.credentials.headers}
+            asked_s = 0.0
             try:
                 response = self._pool.request(method, url, body=data, headers=headers)
             except urllib3.exceptions.HTTPError as error:
@@ -120,12 +124,17 @@ class Client:
                 if isinstance(error, urllib3.exceptions.ReadTimeoutError):
                     break
             else:
-                answer = _decode(response.status, response.data)
-                if response.status < 500 and response.status != 429:
-                    return response.status, answer
+                status, answer = _decode(response.status, response.data)
+                # Unlike AlreadyExists, a Conflict made nothing: two requests raced, as to update a quota.
+                if status < 500 and status != 429 and (status, answer.get("reason")) != (409, "Conflict"):
+                    return status, answer
                 reason = answer["message"]
-            if pause_s is not None:
-                time.sleep(pause_s)
+                if status == 429 and (after := response.headers.get("Retry-After", "")).isdecimal():
+                    asked_s = float(after)
+            pause_s = min(asked_s, deadline - time.monotonic()) if asked_s else next(pauses_s, -1.0)
+            if pause_s < 0:
+                break
+            time.sleep(pause_s)
         raise Unreachable(f"The Kubernetes API server at {self.credentials.server} is failing: {reason}")
 
     def _refusal(self, method: str, url: str, status: int, reason: str) -> LaunchError:
@@ -137,9 +146,10 @@ class Client:
         return ControllerRequestError(f"Kubernetes refused: {reason}", method, url, status)
 
 
-def _decode(status: int, data: bytes) -> Object:
-    """A proxy on the way may answer with anything."""
+def _decode(status: int, data: bytes) -> tuple[int, Object]:
+    """A proxy on the way may answer with anything. Its login page must not pass for an empty list of pods."""
     with contextlib.suppress(ValueError):
         if isinstance(answer := json.loads(data), dict) and (status < 300 or "message" in answer):
-            return answer
-    return {"message": f"HTTP {status} {data[:200].decode(errors='replace').strip()}"}
+            return status, answer
+    message = f"HTTP {status} {data[:200].decode(errors='replace').strip()}"
+    return 502 if status < 300 else status, {"message": message}

@@ -96,7 +96,9 @@ def read_end(job: Object | None, pod: Object | None, events: Sequence[Object]) -
     """Why a pod is gone or going, or None if it is neither."""
     if pod is None:
         told = [event for event in events if event.get("reason") in ("Preempted", "Killing", "Evicted")]
-        if any(event.get("reason") == "TaintManagerEviction" for event in events):
+        # The same reason is given when a node comes back in time, and the deletion is called off.
+        taints = [_message(event) for event in events if event.get("reason") == "TaintManagerEviction"]
+        if not all(words.startswith("Cancelling") for words in taints):
             return Fault(Kind.CRASH, message="The pod was removed because its node was lost or tainted.")
         if job is None and events and not told:
             return Fault(Kind.CRASH, message="The pod ended, and Kubernetes no longer has the reason.")

@@ -1,0 +1,87 @@
+"""What an API server, or a proxy before it, may answer."""
+
+import http.server
+import json
+import ssl
+import threading
+import time
+
+import pytest
+
+from relit.backends.kubernetes import client, credentials, status
+
+pytest.importorskip("urllib3")
+
+THROTTLED = 429, "Too many requests, please try again later.\n", {"Retry-After": "1"}
+PODS = 200, {"items": [{"metadata": {"name": "one"}}]}, {}
+
+
+def conflict(reason):
+    return 409, {"kind": "Status", "status": "Failure", "message": "no", "reason": reason, "code": 409}, {}
+
+
+@pytest.fixture
+def answering(monkeypatch):
+    """Makes a client whose server gives these answers in turn, and then repeats the last."""
+    script = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            code, body, headers = script.pop(0) if len(script) > 1 else script[0]
+            self.send_response(code)
+            for name, value in headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+
+        def do_POST(self):
+            self.do_GET()
+
+    def make(*answers):
+        script[:] = answers
+        return client.Client(None, None, None)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url, tls = f"http://127.0.0.1:{server.server_port}", ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        found = credentials.Credentials(url, None, "default", tls, None, None, {})
+        monkeypatch.setattr(credentials, "load", lambda *_: found)
+        yield make
+        server.shutdown()
+
+
+def test_a_throttled_request_waits_as_it_is_asked_to(answering):
+    began = time.monotonic()
+    assert answering(THROTTLED, PODS).list("pods")
+    assert time.monotonic() - began >= 1
+
+
+@pytest.mark.parametrize("after", ["3600", "0", "soon"])
+def test_throttling_has_a_deadline(answering, monkeypatch, after):
+    monkeypatch.setattr(client, "_THROTTLED_S", 0.2)
+    with pytest.raises(client.Unreachable, match="Too many requests"):
+        answering((429, THROTTLED[1], {"Retry-After": after})).list("pods")
+
+
+def test_a_race_for_a_quota_is_not_taken_for_a_name_in_use(answering):
+    made = {"metadata": {"uid": "1"}}
+    assert answering(conflict("Conflict"), (201, made, {})).create("secrets", {}) == made
+    assert answering(conflict("AlreadyExists"), (201, made, {})).create("secrets", {}) is None
+
+
+def test_a_proxys_page_is_not_an_empty_list(answering):
+    with pytest.raises(client.Unreachable, match="Sign in"):
+        answering((200, "<html>Sign in</html>", {})).list("pods")
+
+
+@pytest.mark.parametrize(
+    ("words", "kind"),
+    [("Marking for deletion Pod a/b", "crash"), ("Cancelling deletion of Pod a/b", "preempted")],
+)
+def test_a_node_that_came_back_is_not_blamed_for_a_later_preemption(words, kind):
+    events = [
+        {"reason": "TaintManagerEviction", "message": words},
+        {"reason": "Preempted", "message": "By c"},
+    ]
+    assert status.read_end({}, None, events).kind == kind
