@@ -2,10 +2,13 @@
 
 import contextlib
 import random
+import time
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
-from relit.backends.slurm import causes, parsing
+from relit.backends.slurm import causes, commands, parsing
 from relit.backends.slurm.parsing import Node, Status
 from tests.slurm import cluster
 
@@ -134,6 +137,39 @@ def test_damaged_output_raises_nothing_but_value_error():
             with contextlib.suppress(ValueError):
                 parse(text)
         assert all(node.cpus >= 0 and node.memory_mib >= 0 for node in parsing.nodes(text))
+
+
+@given(
+    st.lists(
+        st.sampled_from([*"[](),:|=- \n1a", "1-999", "gpu", "IDX:", " Nodes=", " CPU_IDs=", "NodeName="])
+    ),
+    st.sampled_from([1, 50]),
+)
+@example(["gpu(IDX:0-199999),"], 5000)
+@example([" Nodes=n[1-99999] CPU_IDs=0-9999 Mem=1 GRES="], 2000)
+@example(["a" * 5000, "[1-199999]"], 1)
+def test_repeated_text_is_read_in_bounded_time(pieces, times):
+    text, began = "".join(pieces) * times, time.process_time()
+    for parse in (parsing.nodes, parsing.gpus, parsing.job_id, parsing.shares, parsing.status):
+        with contextlib.suppress(ValueError):
+            parse(text)
+    with contextlib.suppress(ValueError):
+        assert all(len(name) < 256 for name in parsing.hosts(text))
+    assert time.process_time() - began < 10
+
+
+@pytest.mark.parametrize(
+    ("words", "passes"),
+    [
+        ("Unable to contact slurm controller (connect failure)", True),
+        ("Rate limit exceeded, please retry later", True),
+        ("Connection timed out reading", True),
+        ("Unexpected missing socket error", True),
+        ("Invalid account or account/partition combination specified", False),
+    ],
+)
+def test_a_busy_controller_has_not_refused_the_job(words, passes):
+    assert commands.is_outage(f"Batch job submission failed: {words}") == passes
 
 
 @pytest.mark.slow

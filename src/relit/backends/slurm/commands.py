@@ -19,6 +19,7 @@ _ACCESS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _UNREACHABLE = re.compile(
     r"Unable to contact slurm controller|Socket timed out|Zero Bytes were transmitted|standby mode"
     r"|temporarily unable to accept job|Resource temporarily unavailable|Connection refused"
+    r"|Rate limit exceeded|Connection timed out|Unexpected missing socket|Process is shutting down"
 )
 
 

@@ -12,6 +12,7 @@ import re
 from dataclasses import dataclass
 
 _MOST_HOSTS = 200_000
+_LONGEST_NAME = 255
 _NUMBER = r"[0-9]{1,12}"
 _FIELD = re.compile(r"(?:^|\s)([A-Za-z][\w:/]*)=(\S*)")
 _DURATION = re.compile(rf"(?:({_NUMBER})-)?({_NUMBER})(?::({_NUMBER}))?(?::({_NUMBER}))?")
@@ -93,16 +94,21 @@ def duration(total_s: float) -> str:
     return f"{f'{days}-' if days else ''}{hours:02}:{minutes:02}:00"
 
 
-def _numbers(ranges: str) -> list[str]:
-    """`08-10,3` as 08, 09, 10 and 3. Raises ValueError."""
-    numbers: list[str] = []
+def _spans(ranges: str) -> list[tuple[range, int]]:
+    """Each part of `08-10,3`, and the width of its numbers. Raises ValueError."""
+    spans, count = [], 0
     for piece in ranges.split(","):
         found = re.fullmatch(rf"({_NUMBER})(?:-({_NUMBER}))?", piece)
         span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
-        if found is None or not 0 < len(span) <= _MOST_HOSTS - len(numbers):
+        count += len(span)
+        if found is None or not span or count > _MOST_HOSTS:
             raise ValueError(f"{piece[:40]!r} is not a range of numbers.")
-        numbers += [str(number).zfill(len(found[1])) for number in span]
-    return numbers
+        spans.append((span, len(found[1])))
+    return spans
+
+
+def _numbers(ranges: str) -> list[str]:
+    return [str(number).zfill(width) for span, width in _spans(ranges) for number in span]
 
 
 def hosts(hostlist: str) -> list[str]:
@@ -119,13 +125,15 @@ def hosts(hostlist: str) -> list[str]:
             count *= len(choices[-1])
             if count + len(names) > _MOST_HOSTS:
                 raise ValueError(f"{hostlist[:80]!r} names more than {_MOST_HOSTS:,} nodes.")
+        if sum(max(map(len, each)) for each in choices) > _LONGEST_NAME:
+            raise ValueError(f"{hostlist[:80]!r} is not a list of nodes: a name is too long.")
         names += map("".join, itertools.product(*choices))
     return names
 
 
 def _count(ranges: str) -> int:
     try:
-        return len(_numbers(ranges))
+        return sum(len(span) for span, _ in _spans(ranges))
     except ValueError:
         return 0
 
@@ -186,11 +194,13 @@ def shares(text: str, job: str = "") -> list[Node]:
     One task of an array has the array's own id, and for that id Slurm shows all of them.
     """
     text = next((each for each in re.split(r"(?m)^JobId=", text) if each.startswith(f"{job} ")), text)
-    return [
-        Node(name, _count(cpu_ids), _integer(memory), gpus(gres))
-        for hostlist, cpu_ids, memory, gres in _SHARE.findall(text)
-        for name in hosts(hostlist)
-    ]
+    found: list[Node] = []
+    for hostlist, cpu_ids, memory, gres in _SHARE.findall(text):
+        share = _count(cpu_ids), _integer(memory), gpus(gres)
+        found += (Node(name, *share) for name in hosts(hostlist))
+        if len(found) > _MOST_HOSTS:
+            raise ValueError(f"scontrol shows a job with more than {_MOST_HOSTS:,} nodes.")
+    return found
 
 
 def status(text: str, job: str = "") -> Status:
