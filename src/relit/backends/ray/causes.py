@@ -27,8 +27,12 @@ def of_agent(ending: Mapping[str, Any]) -> Fault:
         return Fault(Kind.PREEMPTED, message="Ray is draining the worker's node.")
     if code is None:
         how = "could not be started"
+    elif code < 0:
+        # Real-time signals have no names.
+        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+        how = f"was ended by {name}"
     else:
-        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        how = f"exited with code {code}"
     return Fault(Kind.CRASH, message=f"The worker's agent {how}. {ending['words']}".strip())
 
 
@@ -43,8 +47,8 @@ def of_node(node: Node | None) -> Fault | None:
 def of_keeper(error: Exception, node: Node | None) -> Fault:
     text = str(error)
     if isinstance(error, ray.exceptions.OutOfMemoryError) or _MEMORY_KILL.search(text):
-        usage = re.search(r"[\d.]+GB / [\d.]+GB", text)
-        used = f": it was using {usage[0]}" if usage else ""
+        usage = re.search(r"([\d.]+GB)(?: used)? / ([\d.]+GB)", text)
+        used = f": it was using {usage[1]} / {usage[2]}" if usage else ""
         message = f"Ray's memory monitor killed the worker, because its node ran low on memory{used}."
         return Fault(Kind.HOST_OOM, message=message, advice=_MEMORY_ADVICE)
     kind = Kind.PREEMPTED if getattr(error, "preempted", False) else Kind.CRASH
