@@ -48,6 +48,8 @@ def free_bytes() -> int | None:
         for limit_file, usage_file, prefix in (
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
             ("memory.max", "memory.current", ""),
+            # Past this one nothing is killed, but the kernel slows the group almost to a stop.
+            ("memory.high", "memory.current", ""),
         ):
             limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file).strip()
             if limit.isdigit() and usage.isdigit() and int(limit) < _UNLIMITED_FROM:

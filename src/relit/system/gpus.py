@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -13,7 +14,7 @@ _CUDA_ERROR_NOT_INITIALIZED = 3
 
 
 def installed() -> list[Gpu]:
-    """Every device, in PCI order. Empty where there is no NVIDIA driver."""
+    """Every device that this process can open, in PCI order. Empty where there is no NVIDIA driver."""
     import pynvml
 
     try:
@@ -21,15 +22,19 @@ def installed() -> list[Gpu]:
     except pynvml.NVMLError:
         return []
     try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        return [
-            Gpu(
-                id=str(index),
-                uuid=pynvml.nvmlDeviceGetUUID(handle),
-                exclusive=pynvml.nvmlDeviceGetComputeMode(handle) != pynvml.NVML_COMPUTEMODE_DEFAULT,
-            )
-            for index, handle in enumerate(handles)
-        ]
+        devices: list[Gpu] = []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            try:
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                uuid = pynvml.nvmlDeviceGetUUID(handle)
+            except pynvml.NVMLError:
+                # NVML also counts a device that is forbidden or lost, to which CUDA gives no number.
+                continue
+            exclusive = False
+            with contextlib.suppress(pynvml.NVMLError):
+                exclusive = pynvml.nvmlDeviceGetComputeMode(handle) != pynvml.NVML_COMPUTEMODE_DEFAULT
+            devices.append(Gpu(str(len(devices)), uuid, exclusive))
+        return devices
     finally:
         pynvml.nvmlShutdown()
 
@@ -39,12 +44,12 @@ def used_bytes(device: str) -> int | None:
     import pynvml
 
     try:
+        # NVML knows neither CUDA's numbers nor its shortened UUIDs.
+        if not (found := visible(installed(), device)):
+            return None
         pynvml.nvmlInit()
         try:
-            if device.isdecimal():
-                handle = pynvml.nvmlDeviceGetHandleByIndex(int(device))
-            else:
-                handle = pynvml.nvmlDeviceGetHandleByUUID(device)
+            handle = pynvml.nvmlDeviceGetHandleByUUID(found[0].uuid)
             return int(pynvml.nvmlDeviceGetMemoryInfo(handle).used)
         finally:
             pynvml.nvmlShutdown()
