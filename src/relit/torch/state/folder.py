@@ -183,16 +183,17 @@ class Folder:
         try:
             manifest: dict[str, Any] = json.loads(self.read(f"{checkpoint}/{MANIFEST}"))
             stated, version = manifest.pop("sha256", None), int(manifest["format"])
+            is_intact = stated == _own_checksum(manifest)
         except (FileNotFoundError, NotADirectoryError):
             raise Damaged("it has no manifest, so its writer did not finish") from None
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
             raise Damaged("its manifest cannot be read") from None
         if version > FORMAT:
             raise CheckpointError(
                 f"The checkpoint {self.describe(checkpoint)} has format {version}, and this release of relit "
                 f"reads up to format {FORMAT}. Upgrade relit, or give this run another path."
             )
-        if stated != _own_checksum(manifest):
+        if not is_intact:
             raise Damaged("its manifest does not match its checksum")
         return manifest
 
