@@ -71,7 +71,26 @@ def test_each_restart_has_new_processes_and_the_code_that_was_there_at_first(she
 def test_without_recovery_it_runs_once_and_gives_the_scripts_status(shell, leaving, code, words):
     shell.write("train.py", f"import sys; print('ran'); sys.exit({leaving})")
     done = shell("run", *LIGHT, "train.py", code=code)
-    assert done.stdout.count("] ran") == 1 and words in done.stderr
+    assert done.stdout.count("] ran") == 1 and words in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "kind", "words"),
+    [
+        ("{}['label']", "other", "KeyError: 'label'"),
+        ("time.sleep(600)", "hang", "No rank made progress"),
+        ("os.kill(os.getpid(), 9)", "crash", "SIGKILL"),
+    ],
+)
+def test_diagnose_reads_its_log_past_a_fault_that_it_survived(shell, ending, kind, words):
+    shell.write("train.py", f"import os, sys, time\nbytearray(int(sys.argv[-1]) << 20)\n{ending}")
+    flags = ("--memory-limit=64Mi", "--variant=--mib 1", f"--hang-timeout={2 if kind == 'hang' else 600}")
+    log = shell("run", *LIGHT, *flags, "train.py", "--mib", 999, code=1).stderr
+    fault = shell.json("diagnose", given=log.encode())
+    assert (fault["kind"], fault["rank"]) == (kind, 0) and words in fault["message"]
+    survived = shell.json("diagnose", given=log.partition("\n")[0].encode())
+    assert survived["kind"] == "host_oom" and "went on" in survived["advice"]
 
 
 @pytest.mark.slow

@@ -272,9 +272,15 @@ def _show_request(compute: Compute, gang: str, as_json: bool) -> None:
 
 
 def _show_failure(error: RemoteError, script: str) -> None:
-    from relit.faults.titles import headline
+    import traceback
 
-    show(f"\n{error}\n", err=True)
+    from relit.faults.titles import headline
+    from relit.rank.program import ScriptExit
+
+    # Python shows no traceback of a plain exit either: the script has said why.
+    is_plain_exit = isinstance(error, ScriptExit) and error.__cause__ is None
+    text = error.fault.message if is_plain_exit else "".join(traceback.format_exception_only(error))
+    show(f"\n{(text or '').removeprefix('ScriptExit: ').rstrip()}\n", err=True)
     show(f"relit: {script} failed. Root cause: {headline(error.fault)}.", err=True, fg="red", bold=True)
 
 

@@ -11,12 +11,13 @@ import io
 import itertools
 from collections.abc import Iterable
 
-from relit.faults.advice import advice_for, device_advice
+from relit.faults.advice import SURVIVED, advice_for, device_advice
 from relit.faults.fault import OUT_OF_MEMORY, Fault, Kind
 from relit.faults.findings import Finding, all_phrases, findings, heaviest_unlisted, matches, possible_phrases
 from relit.faults.lazy import regex
 from relit.faults.logfile import BLOCK_CHARS, BinaryFile, blocks, read_text
 from relit.faults.logtext import Page, lines, plain
+from relit.faults.remarks import Remark, Sense, may_have_remarks, remarks
 from relit.faults.sizes import read_sizes
 
 __all__ = ["advice_for", "diagnose", "diagnose_stream", "poisons_process", "prepare"]
@@ -72,7 +73,7 @@ def _diagnose(pieces: Iterable[str]) -> Fault:
     for after in texts:
         verdict.read(before[-_MARGIN_CHARS:], block, after[:_MARGIN_CHARS])
         before, block = block, after
-    return verdict.fault
+    return verdict.conclusion()
 
 
 class _Verdict:
@@ -82,32 +83,73 @@ class _Verdict:
         self.fault = Fault(Kind.OTHER)
         self._weight = 0
         self._size_tries = 0
+        #: The rank and the host that relit named.
+        self._origin: tuple[int | None, str | None] | None = None
+
+    def conclusion(self) -> Fault:
+        if self._origin is None:
+            return self.fault
+        return dataclasses.replace(self.fault, rank=self._origin[0], host=self._origin[1])
 
     def read(self, before: str, block: str, after: str) -> None:
         text = before + block + after
         phrases = all_phrases()
         if len(text) > _SHORT_CHARS:
             phrases = possible_phrases(text)
-            if heaviest_unlisted(block) <= self._weight and not any(
-                pattern.weight > self._weight or self._lacks_sizes(pattern.kind) for pattern, _ in phrases
+            if not (
+                heaviest_unlisted(block) > self._weight
+                or any(each.weight > self._weight or self._lacks_sizes(each.kind) for each, _ in phrases)
+                or may_have_remarks(text)
             ):
                 return
         leading, own = lines(before) if before else [], lines(block, continues=bool(before))
         page = Page(leading + own + (lines(after, continues=True) if after else []))
         start, end = page.starts[len(leading)], page.starts[len(leading) + len(own)]
-        for finding in findings(page, phrases):
-            if not start <= finding.offset < end:
+        found: list[Remark | Finding] = [*remarks(page.text), *findings(page, phrases)]
+        quoted_until = 0
+        for each in sorted(found, key=lambda each: each.offset):
+            is_here = start <= each.offset < end
+            if isinstance(each, Remark):
+                quoted_until = each.end if each.message else quoted_until
+                if is_here:
+                    self._heed(each)
+            elif not is_here or each.offset < quoted_until:
                 continue
-            if finding.weight > self._weight:
-                self._replace(page, finding)
-            elif self._lacks_sizes(finding.pattern.kind):
-                self._add_sizes(page, finding)
+            elif each.weight > self._weight:
+                self._replace(page, each)
+            elif self._lacks_sizes(each.pattern.kind):
+                self._add_sizes(page, each)
+
+    def _heed(self, remark: Remark) -> None:
+        """relit knew more than its log shows, so its word counts for more than any weight."""
+        kind = remark.kind or Kind.OTHER
+        if remark.sense is Sense.PLACED:
+            self._origin = remark.rank, remark.host
+            # A script that logs its out-of-memory and exits has failed, to relit, with `other`.
+            if remark.kind and (self._is_blank() or kind not in (Kind.OTHER, self.fault.kind)):
+                message = remark.message if self._is_blank() else self.fault.message
+                self.fault = Fault(kind, message=message, advice=advice_for(kind))
+            return
+        self._weight, self._size_tries, self._origin = 0, 0, None
+        if remark.sense is Sense.SEARCHED:
+            self.fault = Fault(Kind.OTHER)
+        elif remark.sense is Sense.SURVIVED:
+            sizes = read_sizes((remark.message or "").lower() if kind in OUT_OF_MEMORY else "")
+            advice = f"{SURVIVED} {advice_for(kind) or ''}".rstrip()
+            self.fault = Fault(
+                kind, remark.rank, None, None, remark.message, sizes.requested, sizes.capacity, advice
+            )
+
+    def _is_blank(self) -> bool:
+        """Whether nothing has been found that could have ended the run."""
+        return self.fault.message is None or (self.fault.advice or "").startswith(SURVIVED)
 
     def _lacks_sizes(self, kind: Kind) -> bool:
         return kind is self.fault.kind and self._size_tries > 0
 
     def _replace(self, page: Page, finding: Finding) -> None:
         earlier, pattern = self.fault, finding.pattern
+        is_same_fault = earlier.kind is pattern.kind and self._weight > 0
         rank, host = page.origin(finding.offset)
         if rank is None and pattern.kind is Kind.CRASH:
             rank, host = _launcher_origin(page, finding.offset, host)
@@ -117,7 +159,7 @@ class _Verdict:
         self._size_tries = _SIZE_TRIES if pattern.kind in OUT_OF_MEMORY else 0
         if self._size_tries:
             self._add_sizes(page, finding)
-        if self._size_tries and earlier.kind is pattern.kind:
+        if self._size_tries and is_same_fault:
             self.fault = dataclasses.replace(
                 self.fault, requested_bytes=earlier.requested_bytes, capacity_bytes=earlier.capacity_bytes
             )

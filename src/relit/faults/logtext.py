@@ -18,6 +18,8 @@ _COLOUR = r"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x
 _BARE_COLOUR = r"(?:\^\[|#033|[\ufffd␛])\[[\d;]{0,20}[mK]"
 _PREFIX = r"""(?x)[ ]?(?:
     \[(?:[Rr][Aa][Nn][Kk][ :=]{0,2}|default|[a-z_]{1,20}(?=\d{1,6}\]:))(?P<rank>\d{1,6})\]:?
+  | \([a-z\d][\w.-]{0,99}\)\ \[ranks?\ (?P<own>\d{1,6})[\d,\ -]{0,200}\]
+  | \([a-z\d][a-z\d-]{0,90}-[\da-f]{6}-\d{1,6}\)(?=\ |$)
   | \[\d{1,6},(?P<mpi>\d{1,6})\]<std(?:out|err)>:
   | \[(?P<host>[A-Za-z][\w.-]{0,63}):\d{1,8}\]:?
   | \[(?:[\d :.,/TZ+-]{1,40}|pod/[\w./-]{1,200}|[A-Z][a-z]{2}\ [A-Z][a-z]{2}\ [\d :]{10,20})\]:?
@@ -40,12 +42,15 @@ _OPENING = (
     r"Traceback \(|File \"|terminate called|Fatal Python|During handling|The above exception|srun:|slurmstepd"
     r"|\[?(?:[IWEF]\d{3,4} |[IWEF] \w{1,30}[/.]|(?:INFO|WARN|WARNING|ERROR|DEBUG|CRITICAL|FATAL)\b)"
     r"|\S{1,200} (?:\[\d{1,3}\] (?:\S{1,80} )?NCCL |\w{0,40}Warning: )"
-    r"|(?:\w{0,40}Warning|NVRM|Hint|Note|Tip): "
+    r"|(?:\w{0,40}Warning|NVRM|Hint|Note|Tip|relit(?:\.\w{1,20})?): |On rank \d{1,6} \("
+    r"|(?:Also on|Stack of) ranks? \d|Recovery gave up: |Its last output:"
     r"|Segmentation fault|Bus error|Illegal instruction|Killed$|Aborted|libgomp: |=>> |.{0,60}?\d%\|"
 )
 _CODE = (
     r"(?:raise|except|assert|return) [\w.(]{1,80}(?:[(:,]| as )|(?:el)?if .{1,200}:$"
     r"|print\(|(?:❱|-{1,9}>) ?\d"
+    # Not code, but as far from being news: the earlier attempts that `Recovery` lists.
+    r"|\d{1,6}\. after [\d.]{1,12} s on Compute\("
 )
 _NUMBERED_CODE = r"\d{1,5} (?:  |│)"
 _RANK = r"(?i)\brank(?<!local.rank)[ :=]{0,3}(\d{1,6})\b"
@@ -148,7 +153,7 @@ def _without_prefix(line: str) -> tuple[str, int | None, str | None]:
             break
         at = match.end()
         if match.lastgroup:
-            number = match["rank"] or match["mpi"] or match["task"] or match["label"]
+            number = match["rank"] or match["own"] or match["mpi"] or match["task"] or match["label"]
             rank = int(number) if number else rank
             host = match["host"] or match["ip"] or match["node"] or host
     return line[at:], rank, host

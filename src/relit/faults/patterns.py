@@ -86,7 +86,8 @@ PATTERNS = (
             near=_SHM),
     Pattern(Kind.SHARED_MEMORY, Weight.CAUSE, "posix_fallocate failed", near="nccl"),
     Pattern(Kind.SHARED_MEMORY, Weight.CAUSE,
-            "/dev/shm is full|killed by signal: bus error|couldn't open shared file mapping"),
+            "/dev/shm is full|killed by signal: bus error|couldn't open shared file mapping"
+            "|write to a full /dev/shm"),
 
     Pattern(Kind.HOST_OOM, Weight.CAUSE,
             "defaultcpuallocator: can't allocate memory|not enough memory: you tried to allocate"
@@ -200,6 +201,15 @@ PATTERNS = (
             then=r"\": ?\"(?:preempt|preempted|evicted)\"", unless="resource: memory"),
     Pattern(Kind.PREEMPTED, Weight.LIKELY, '{"action"', then=r': ?"(?:terminate|hibernate)\b'),
     Pattern(Kind.CRASH, Weight.LIKELY, "due to node failure", advice=advice.advice_for(Kind.HARDWARE)),
+
+    # relit's own exceptions, where their text names nothing plainer.
+    Pattern(Kind.HOST_OOM, Weight.LIKELY, "relit.outofmemory:"),
+    Pattern(Kind.TIME_LIMIT, Weight.LIKELY, "relit.preempted:", near="time limit"),
+    Pattern(Kind.PREEMPTED, Weight.LIKELY, "relit.preempted:"),
+    Pattern(Kind.CRASH, Weight.LIKELY, "relit.workerlost:", near="sigkill", advice=advice.KILLED),
+    Pattern(Kind.CRASH, Weight.LIKELY, "relit.workerlost:"),
+    Pattern(Kind.HANG, Weight.STALL, "relit.hung:", near="no rank made progress"),
+    Pattern(Kind.HANG, Weight.PEER, "relit.hung:"),
 
     Pattern(Kind.COLLECTIVE_MISMATCH, Weight.CAUSE,
             "expected to have finished reduction|expected to mark a variable ready only once",

@@ -1,0 +1,68 @@
+"""What relit itself says in a log: which faults a run survived, and where the one that ended it was."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from relit.faults.fault import Kind
+from relit.faults.lazy import regex
+
+
+class Sense(enum.Enum):
+    #: `Recovery` met this fault and went on.
+    SURVIVED = enum.auto()
+    #: A search for the batch size went on, so what failed before was only a probe.
+    SEARCHED = enum.auto()
+    #: The error that a call raised follows.
+    RAISED = enum.auto()
+    #: Where that error was, and in the last line of `relit run` its kind too.
+    PLACED = enum.auto()
+
+
+class Remark(NamedTuple):
+    offset: int
+    end: int
+    sense: Sense
+    kind: Kind | None
+    rank: int | None
+    host: str | None
+    message: str | None
+
+
+_KIND = f"(?P<kind>{'|'.join(Kind)})"
+_RANK = r"(?P<rank>\d{1,6})"
+_WHERE = rf"On rank {_RANK} \([^(),]{{1,100}}, (?P<host>[^()\s]{{1,253}})\)"
+_ERROR = r"relit\.(?:Hung|OutOfMemory|Preempted|RemoteError|WorkerLost): "
+#: Where two match at one place, they apply in this order.
+_FORMS = (
+    (
+        Sense.SURVIVED,
+        rf"relit: {_KIND}(?: on rank {_RANK})?: (?P<message>.{{0,170}}?)\. (?:Running the call again"
+        r"|Going on as soon as|Trying again with|Moving to Compute)",
+    ),
+    (Sense.SEARCHED, r"relit: (?:probe \d{1,4}: |\S{1,100}=\d{1,12} )"),
+    (Sense.RAISED, rf"(?=(?<!except ){_ERROR})"),
+    (Sense.RAISED, rf"{_WHERE}: (?=Traceback)"),
+    (Sense.PLACED, _WHERE),
+    (
+        Sense.PLACED,
+        rf"relit: (?P<message>(?:(?!relit: ).){{1,300}}? failed\. Root cause: [\w ]{{1,60}} \({_KIND}\))"
+        rf"(?:, on rank {_RANK})?(?:, (?:on )?host (?P<host>\S{{1,253}})\.)?",
+    ),
+)
+
+
+def may_have_remarks(text: str) -> bool:
+    return "On rank" in text or ("relit" in text and bool(regex(rf"relit:|{_ERROR}").search(text)))
+
+
+def remarks(text: str) -> Iterator[Remark]:
+    """Those in a page's text, one form after another."""
+    for sense, form in _FORMS if may_have_remarks(text) else ():
+        for match in regex(form).finditer(text):
+            kind, rank, host, message = map(match.groupdict().get, ("kind", "rank", "host", "message"))
+            yield Remark(
+                *match.span(), sense, Kind(kind) if kind else None, int(rank) if rank else None, host, message
+            )
