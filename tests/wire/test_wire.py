@@ -6,7 +6,7 @@ import sys
 
 import numpy
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from relit.agent.config import AgentConfig
@@ -37,6 +37,8 @@ def test_frames_arrive_whole_however_the_stream_is_cut(sizes, step):
 
 
 @given(st.binary(max_size=64) | st.sampled_from([b"[" * 5000, b"[]", b'{"type":1}', b'{"type":"answer"}']))
+@example(b'{"type":"answer","to":[]}')
+@example(b'{"type":"call"}and more')
 def test_a_message_that_is_not_one_closes_the_connection(text):
     peer = Peer()
     peer.on_message = lambda *_: pytest.fail("it was delivered")

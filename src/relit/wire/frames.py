@@ -59,12 +59,14 @@ def read_lengths(data: Buffer, offset: int = 0) -> tuple[int, int]:
 
 def decode(data: Buffer) -> Message:
     try:
-        message = _from_json(str(data, "utf-8"))[0]
+        message, end = _from_json(text := str(data, "utf-8"))
     except (ValueError, RecursionError) as error:
         raise WireError(f"A frame's message is not JSON: {error}") from None
+    if end != len(text):
+        raise WireError("A frame's message goes on after its JSON.")
     if not isinstance(message, dict) or not isinstance(message.get("type"), str):
         raise WireError("A frame's message has no type.")
-    if message["type"] == "answer" and "to" not in message:
+    if message["type"] == "answer" and not isinstance(message.get("to", ""), int | None):
         raise WireError("An answer does not say what it answers.")
     return message
 

@@ -229,7 +229,7 @@ class Peer(asyncio.BufferedProtocol):
             if waiting is None or waiting.done():
                 return
             if "failure" in message:
-                waiting.set_exception(RequestFailed(message["failure"], message["kind"]))
+                waiting.set_exception(RequestFailed(message["failure"], message.get("kind", "")))
             else:
                 waiting.set_result((message, body))
         elif kind != "beat":
