@@ -22,12 +22,12 @@ AS_PYTHON_WOULD = """
         unclosed.write("written")
         pool = concurrent.futures.ThreadPoolExecutor()
         pool.submit(int)
-        threading.Thread(target=lambda: (time.sleep(0.3), print("=thread"))).start()
         atexit.register(print, "=atexit")
         logging.info("=unwanted")
         with multiprocessing.Pool(1) as children:
             doubled = children.map(double, [4])
         print("=main", sys.argv, os.path.abspath(__file__), sys.path[0], __package__, doubled)
+        threading.Thread(target=lambda: (time.sleep(0.3), print("=thread"))).start()
         sys.exit(0)
 """
 OUT_OF_MEMORY = """

@@ -92,7 +92,9 @@ def children():
 
 
 def state():
-    return os.getpid(), resource.getrlimit(resource.RLIMIT_DATA)[0], os.environ.get("WANDB_MODE")
+    # The kernel's own figure moves with the holes in the heap, which do not count against the budget.
+    limit = memory.limit_bytes(), resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
+    return os.getpid(), limit, os.environ.get("WANDB_MODE")
 
 
 def note(batch_size, path):

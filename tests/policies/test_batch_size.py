@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import resource
 from xml.etree import ElementTree
 
 import psutil
@@ -119,7 +118,7 @@ def test_progress_a_table_and_a_picture(run, capsys):
 def test_with_no_limit_it_sets_a_safe_one_for_the_probes_alone():
     with relit.fn(work.run).to(two_ranks()) as run:
         before = run(work.state)
-        assert before[0][1] == resource.RLIM_INFINITY
+        assert before[0][1] == (None, False)
         found = search(run, work.hold, sample_bytes=1 << 20)
         assert found.reason == "memory"
         assert 0 < 2 * (found.batch_size << 20) < 0.7 * psutil.virtual_memory().total

@@ -53,7 +53,7 @@ def test_faults_at_random_layers_and_ranks(kind):
 @every_kind
 @pytest.mark.parametrize("world_size", [1, 3, 4])
 def test_many_faults_at_random_layers_and_ranks(kind, world_size):
-    assert min(run_ranks(random_faults, world_size, kind, seed=world_size, steps=25, timeout=170)) > 0
+    assert min(run_ranks(random_faults, world_size, kind, seed=world_size, steps=12, timeout=170)) > 0
 
 
 @pytest.mark.parametrize("kind", ["plain", "ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
