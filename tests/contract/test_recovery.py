@@ -107,6 +107,22 @@ def test_a_long_quiet_stretch_with_signs_of_life_is_left_alone(compute, sign):
     assert (remote(), kinds(remote)) == ([None, None], [None])
 
 
+def test_a_pause_of_the_lead_is_not_a_hang_of_the_ranks(site, background, output):
+    def chatter():
+        for _ in range(40):
+            print("alive")
+            time.sleep(0.1)
+
+    recovery = relit.Recovery(restarts=0, hang_timeout=1.5)
+    with relit.fn(chatter).to(site.compute().distribute("spmd", workers=1), recovery=recovery) as remote:
+        lead, running = site.agent_of(remote, 0), background(remote)
+        output.wait_for("alive")
+        lead.suspend()
+        time.sleep(2.5)
+        lead.resume()
+        assert running.result(60) == [None]
+
+
 def test_a_class_is_rebuilt_only_where_nothing_is_lost(compute):
     counter = relit.cls(work.Counter).to(compute, recovery=relit.Recovery())
     assert counter.run(work.follow, ["SIGKILL"])[0].attempt == 1

@@ -211,6 +211,17 @@ def test_a_host_that_falls_silent_is_lost_and_not_hung_however_short_the_hang_ti
     assert (fault.kind, fault.rank) == (Kind.CRASH, 2)
 
 
+def test_a_host_that_is_lost_while_a_hang_is_inspected_is_the_cause():
+    rig = Rig()
+    controller = rig.start(hang_timeout_s=1.0)
+    rig.wait_for_deadline()
+    assert rig.take(model.Inspect)
+    controller.host_lost([2, 3], CRASH)
+    for rank in (0, 1):
+        controller.settled(rank, "a", usable=True)
+    assert controller.outcomes["a"].cause.fault == CRASH
+
+
 @pytest.mark.parametrize(("poll_ends", "side"), [(True, False), (False, True)])
 def test_a_call_waits_briefly_for_a_poll_to_leave_the_main_threads(poll_ends, side):
     rig = Rig(1, 1)

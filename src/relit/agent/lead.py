@@ -23,6 +23,9 @@ from relit.wire.peer import Answer, Peer
 from relit.wire.plan import Host, Plan
 from relit.wire.snapshots import call_owner
 
+#: A timer that is later than this shows that the agent itself was paused.
+_LATE_S = 0.5
+
 
 class StalePlan(ValueError):
     """Another client has changed the gang meanwhile."""
@@ -290,9 +293,10 @@ class Lead:
             self._timer = asyncio.get_running_loop().call_later(due - time.monotonic() + 0.001, self._tick)
 
     def _tick(self) -> None:
+        was_paused = time.monotonic() > self._timer_due + _LATE_S
         self._timer, self._timer_due = None, float("inf")
-        if not self._reading:
-            # Ranks that wait for a slow client to take their output are not hung.
+        if was_paused or not self._reading:
+            # Ranks that wait for this agent, or for a slow client to take their output, are not hung.
             for attempt in self.controller.running.values():
                 self.controller.alive(attempt.ranks[0])
         self.controller.tick()

@@ -231,6 +231,10 @@ class Controller:
     def host_lost(self, ranks: Sequence[int], fault: Fault) -> None:
         for rank in ranks:
             self.roster.set_status(rank, Status.LOST)
+        for attempt in self._attempts_on(ranks):
+            if attempt.phase is Phase.INSPECTING:
+                # What looked like a hang was the wait for this host.
+                attempt.verdict = fault
         self._lose_processes(ranks, fault, None)
 
     def next_deadline(self) -> float | None:
@@ -352,7 +356,7 @@ class Controller:
     def _stop(self, attempt: Attempt) -> None:
         if attempt.phase is Phase.STOPPING:
             return
-        if attempt.phase is Phase.INSPECTING:
+        if attempt.phase is Phase.INSPECTING and attempt.verdict is None:
             attempt.verdict = hang_verdict(attempt, overdue=self._clock() >= (attempt.deadline or 0.0))
         attempt.phase = Phase.STOPPING
         attempt.awaited = set(attempt.ranks) - attempt.replaced
