@@ -94,6 +94,15 @@ def test_diagnose_reads_its_log_past_a_fault_that_it_survived(shell, ending, kin
 
 
 @pytest.mark.slow
+def test_a_library_that_exits_at_the_memory_limit_is_told_of_that_limit(shell):
+    last_words = b"OpenBLAS error: Memory allocation still failed after 10 retries, giving up.\n"
+    shell.write("train.py", f"import os\nos.write(2, {last_words!r})\nos._exit(1)")
+    limited = shell("run", *LIGHT, "--nproc-per-node=2", "--memory-limit=128Mi", "train.py", code=1).stderr
+    assert "memory_limit allows this rank 64 MiB" in limited and "--mem on Slurm" not in limited
+    assert "--mem on Slurm" in shell("run", *LIGHT, "train.py", code=1).stderr
+
+
+@pytest.mark.slow
 def test_out_of_memory_tries_variants_and_then_larger_compute(shell):
     shell.write("train.py", OUT_OF_MEMORY)
     run = ("run", *LIGHT, "--memory-limit=64Mi", "--variant=--mib 100")

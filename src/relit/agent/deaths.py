@@ -6,6 +6,7 @@ import dataclasses
 import os
 import signal
 
+from relit.faults.advice import OVER_LIMIT
 from relit.faults.diagnose import advice_for, diagnose
 from relit.faults.fault import Fault, Kind
 from relit.spec.quantities import format_bytes
@@ -14,8 +15,11 @@ from relit.system import cgroups
 _LAST_WORDS = 2000
 
 
-def fault_of(code: int | None, last_words: str, *, kernel_killed: bool) -> Fault:
-    """`code` is the exit code, or minus the signal. `last_words` is what the process wrote just before."""
+def fault_of(code: int | None, last_words: str, *, kernel_killed: bool, limit_bytes: int | None) -> Fault:
+    """`code` is the exit code, or minus the signal. `last_words` is what the process wrote just before.
+
+    `limit_bytes` is the rank's share of `memory_limit`.
+    """
     if code == -signal.SIGKILL and kernel_killed:
         limit = cgroups.memory_limit_bytes()
         within = f" The limit is {format_bytes(limit)}." if limit else ""
@@ -30,6 +34,9 @@ def fault_of(code: int | None, last_words: str, *, kernel_killed: bool) -> Fault
 
     how = _describe(code)
     told = diagnose(last_words)
+    if told.kind == Kind.HOST_OOM and limit_bytes:
+        advice = OVER_LIMIT.format(format_bytes(limit_bytes))
+        told = dataclasses.replace(told, capacity_bytes=limit_bytes, advice=advice)
     if told.kind not in (Kind.OTHER, Kind.CRASH):
         return dataclasses.replace(told, message=f"{told.message}\n{how}")
     if code == -signal.SIGBUS:

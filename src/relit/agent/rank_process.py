@@ -44,6 +44,7 @@ class RankProcess:
         self.variables: dict[str, str] = {}
         self.directory: str | None = None
         self.outdated = False
+        self.memory_limit_bytes: int | None = None
         self.assign_timer: asyncio.TimerHandle | None = None
         self.gone = asyncio.Event()
         self.output = Output(lambda stream, data: on_output(self, stream, data))
@@ -140,9 +141,9 @@ class RankProcess:
         self._stacks.close()
         self.attempts.clear()
         words = self.output.last_words(since=max(self.call_began_at, time.monotonic() - _LAST_WORDS_S))
-        self._on_death(
-            self, deaths.fault_of(code, words, kernel_killed=cgroups.oom_kills() > self._oom_kills)
-        )
+        kernel_killed = cgroups.oom_kills() > self._oom_kills
+        fault = deaths.fault_of(code, words, kernel_killed=kernel_killed, limit_bytes=self.memory_limit_bytes)
+        self._on_death(self, fault)
         if self.pid is not None:
             await asyncio.to_thread(self._kill_what_it_started, self.pid)
         self.gone.set()

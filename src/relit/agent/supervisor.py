@@ -255,6 +255,7 @@ class Supervisor:
         assert self.plan
         setup, spec = self.setup, self.plan.spec
         limit_bytes = None if spec.resources.gpus else spec.resources.memory_limit_bytes
+        process.memory_limit_bytes = limit_bytes and limit_bytes // spec.layout.num_proc
         assignment = {
             "type": "assign",
             "renumbered": renumbered,
@@ -262,7 +263,7 @@ class Supervisor:
             "spec": spec.to_json(),
             "folder": self._folder,
             "shares_files": self.plan.project_root is None,
-            "memory_limit_bytes": limit_bytes and limit_bytes // spec.layout.num_proc,
+            "memory_limit_bytes": process.memory_limit_bytes,
             "variables": dict(setup.environment.items() - process.variables.items()),
             "directory": setup.directory if setup.directory != process.directory else None,
         }

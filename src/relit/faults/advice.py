@@ -84,6 +84,7 @@ NO_THREAD = (
     "A thread could not be started: the host's memory or the limit on processes (ulimit -u) ran out. Ask for "
     "more memory, or lower OMP_NUM_THREADS and the number of DataLoader workers."
 )
+OVER_LIMIT = "memory_limit allows this rank {}. Use a smaller batch, or raise that."
 SURVIVED = "relit went on after this fault, and the log shows no later one."
 DISK_FULL = "A disk or a quota is full; memory did not run out. Free some space, or write somewhere else."
 

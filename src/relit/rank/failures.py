@@ -9,6 +9,7 @@ import os
 import traceback
 
 from relit.faults import remote
+from relit.faults.advice import OVER_LIMIT
 from relit.faults.diagnose import poisons_process
 from relit.faults.fault import Kind
 from relit.faults.root_cause import is_secondary
@@ -32,7 +33,7 @@ def report_of(error: BaseException, *, provoked: bool) -> tuple[Message, Chunks]
         return {"type": "raised", "fault": None}, ()
     limit = memory.limit_bytes()
     if fault.kind == Kind.HOST_OOM and limit is not None:
-        advice = f"memory_limit allows this rank {format_bytes(limit)}. Use a smaller batch, or raise that."
+        advice = OVER_LIMIT.format(format_bytes(limit))
         if memory.is_lent():
             advice = f"A probe may take {format_bytes(limit)}, this rank's safe share of the free memory."
         fault = dataclasses.replace(fault, capacity_bytes=limit, advice=advice)
