@@ -77,6 +77,10 @@ def test_on_a_machine_with_gpus_a_script_gets_them_as_under_torchrun(dry_run, mo
         ("--resume-variants train.py", "without --variant"),
         ("--env NO_SUCH_VARIABLE train.py", "not set here"),
         ("--node-rank 1 train.py", "Run it once"),
+        ("--tee 3 train.py", "relit logs --rank"),
+        ("--log_dir=logs train.py", "no --log_dir. Every rank's output"),
+        ("--num_processes 4 train.py", "Use --nproc-per-node"),
+        ("--nnode 2 train.py", "--nnodes"),
     ],
 )
 def test_a_mistake_is_named_before_anything_starts(dry_run, line, words):

@@ -22,6 +22,19 @@ if TYPE_CHECKING:
 
 #: torchrun's flags for what relit does by itself.
 _IGNORED = ("rdzv-backend", "rdzv-endpoint", "rdzv-conf", "master-addr", "monitor-interval", "start-method")
+#: Flags of torchrun and `accelerate launch` that relit lacks, and what to do without them.
+_REFUSED = {
+    **dict.fromkeys(
+        ("tee", "t", "redirects", "r", "log-dir", "logs-specs", "local-ranks-filter"),
+        "Every rank's output goes to standard output, with its rank in front. Redirect that, or give the run "
+        "a --name and use `relit logs --rank N`.",
+    ),
+    "no-python": "relit runs only Python scripts and modules.",
+    **dict.fromkeys(("run-path", "role", "local-addr", "multi-gpu"), "Leave it out."),
+    "num-processes": "Use --nproc-per-node, which counts the ranks of one worker.",
+    "num-machines": "Use --nnodes.",
+    "mixed-precision": "Use --env ACCELERATE_MIXED_PRECISION=bf16, or fp16.",
+}
 _OF_THE_SEARCH = ("start", "limit", "multiple_of", "steps", "headroom", "goal")
 #: Flags that would do nothing without another.
 _NEEDS = {
@@ -29,6 +42,18 @@ _NEEDS = {
     **dict.fromkeys(("client_set", "client_memory", "keep"), "detach"),
     "resume_variants": "variants",
 }
+
+
+class _Launcher(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """For another launcher's flag, click would suggest one that only looks like it."""
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if instead := _REFUSED.get(error.option_name.lstrip("-").replace("_", "-")):
+                raise click.UsageError(f"relit run has no {error.option_name}. {instead}", ctx) from None
+            raise
+
 
 _recovery_options = together(
     flag(
@@ -78,6 +103,7 @@ _torchrun_options = together(
 
 
 @click.command(
+    cls=_Launcher,
     short_help="Run a training script on any back end, in place of torchrun.",
     context_settings={"allow_interspersed_args": False},
     epilog=examples(
