@@ -72,6 +72,8 @@ def test_on_a_machine_with_gpus_a_script_gets_them_as_under_torchrun(dry_run, mo
         ("--variant ' train.py", "cannot be split"),
         ("--hang-timeout soon train.py", "hang_timeout"),
         ("--find-batch-size=-b --find-headroom 5 train.py", "headroom"),
+        ("--find-batch-size train.py", "the script's own flag"),
+        ("--find-batch-size= train.py", "the script's own flag"),
         ("--find-limit 64 train.py", "--find-limit does nothing without --find-batch-size"),
         ("--keep 1d train.py", "without --detach"),
         ("--resume-variants train.py", "without --variant"),

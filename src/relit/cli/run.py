@@ -55,6 +55,15 @@ class _Launcher(click.Command):
             raise
 
 
+def _check_searched_flag(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
+    """Given as a switch, --find-batch-size takes the script for its value."""
+    if name is not None and (not name.strip("-=") or name.endswith(".py")):
+        raise click.UsageError(
+            "--find-batch-size needs the script's own flag, as in --find-batch-size=--batch-size train.py."
+        )
+    return name
+
+
 _recovery_options = together(
     flag(
         "--max-restarts",
@@ -85,6 +94,7 @@ _search_options = together(
     flag(
         "--find-batch-size",
         metavar="FLAG",
+        callback=_check_searched_flag,
         help="Search over this flag of the script, then run it in full with the largest size that fits.",
     ),
     flag("--find-start", type=int, default=32, metavar="N", help="The first size to try."),
