@@ -51,6 +51,7 @@ def test_json_is_the_faults_fields_however_the_log_was_saved(tmp_path):
 def test_a_log_with_no_fault_says_so(log):
     result = diagnose("--exit-code", given=log)
     assert result.exit_code == 0 and "No fault" in result.output
+    assert ("The log is empty" in result.output) == (not log)
     assert diagnose("--exit-code", given=log + TOO_LARGE).exit_code == 1
 
 

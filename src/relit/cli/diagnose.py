@@ -29,7 +29,10 @@ def diagnose(file: BinaryIO | None, as_json: bool, exit_code: bool) -> None:
         raise click.UsageError("Name a log file, or pipe one in.")
     from relit.faults.diagnose import diagnose_stream
 
-    fault = diagnose_stream(file or sys.stdin.buffer)
+    log = _Log(file or sys.stdin.buffer)
+    fault = diagnose_stream(log)
+    if log.is_empty:
+        show("relit: The log is empty. Check its name, or the command that was to print it.", err=True)
     if as_json:
         show_json(fault.to_json())
     elif fault.message is None:
@@ -38,6 +41,18 @@ def diagnose(file: BinaryIO | None, as_json: bool, exit_code: bool) -> None:
         _show_fault(fault)
     if exit_code and fault.message is not None:
         sys.exit(Exit.FAILED)
+
+
+class _Log:
+    """A pipe has no size to ask for."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.is_empty = file, True
+
+    def read(self, size: int, /) -> bytes:
+        data = self._file.read(size)
+        self.is_empty &= not data
+        return data
 
 
 def _show_fault(fault: Fault) -> None:
