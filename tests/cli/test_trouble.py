@@ -76,6 +76,14 @@ def test_doctor_says_how_to_mend_a_missing_scheduler(shell):
     assert checks[-1]["state"] == "skipped"
 
 
+def test_doctor_says_how_to_mend_a_missing_client_library(shell):
+    shell.write("bare/kubernetes.py", "raise ModuleNotFoundError('No module named kubernetes')")
+    bare = {"PYTHONPATH": os.pathsep.join([str(shell.folder / "bare"), shell.environment["PYTHONPATH"]])}
+    checks = shell.json("doctor", "--backend=kubernetes", code=1, env=bare)["checks"]
+    [failed] = [check for check in checks if check["state"] == "failed"]
+    assert "pip install '.[kubernetes]'" in failed["mend"]
+
+
 def test_doctor_says_how_to_mend_a_broken_pytorch(shell):
     shell.write("broken/torch.py", "raise OSError('libcudnn.so.9: cannot open shared object file')")
     broken = {"PYTHONPATH": os.pathsep.join([str(shell.folder / "broken"), shell.environment["PYTHONPATH"]])}

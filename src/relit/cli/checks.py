@@ -126,7 +126,14 @@ class Checkup:
         return f"the {self._backend.name} back end"
 
     def _access(self) -> str:
-        gangs = self._backend.lasting_gangs(self._compute.spec().cluster)
+        try:
+            gangs = self._backend.lasting_gangs(self._compute.spec().cluster)
+        except relit.LaunchError as error:
+            if not isinstance(error.__context__, ImportError):
+                raise
+            raise Unwell(
+                str(error), f"Run `pip install '.[{self._backend.name}]'` in relit's checkout."
+            ) from None
         return f"it answers, and has {len(gangs)} named gang(s)"
 
     def _permissions(self) -> str:
