@@ -61,6 +61,10 @@ class Cluster:
 
     def fill(self):
         """Start nodes in the place of those that were lost."""
+        import ray
+
+        for name in set(self.nodes) - self._alive(ray):
+            self.wait_until_gone(name)
         for _ in range(NODES - len(self.nodes)):
             self.add_node(wait=False)
         self._wait_for_nodes()

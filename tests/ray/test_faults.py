@@ -62,9 +62,9 @@ def test_an_elastic_gang_shrinks_when_a_node_is_drained_and_grows_when_one_joins
         wait_until(lambda: len(remote.compute.pod_names()) == 1, "the notice")
         assert remote() == [0]
         assert "PENDING" in [each["state"] for each in ray.util.placement_group_table().values()]
+        cluster.wait_until_gone(nodes[0])
         nodes.append(cluster.add_node({"rare": 1}, num_gpus=0))
         wait_until(lambda: remote() == [0, 1], "the gang to grow", 120)
-    cluster.wait_until_gone(nodes[0])
     for node in nodes[1:]:
         cluster.stop_node(node)
 

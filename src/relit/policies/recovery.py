@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import textwrap
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -242,7 +243,8 @@ class _Run:
 def _brief(fault: Fault | None) -> str:
     assert fault
     where = "" if fault.rank is None else f" on rank {fault.rank}"
-    return f"{fault.kind}{where}: {(fault.message or '').strip().partition(chr(10))[0][:160].rstrip('.')}"
+    first_line = (fault.message or "").strip().partition("\n")[0].rstrip(".")
+    return f"{fault.kind}{where}: {textwrap.shorten(first_line[:1000], 160)}"
 
 
 def _tell(error: RemoteError, action: str) -> None:
