@@ -23,6 +23,8 @@ from relit.wire.peer import Peer
 #: Output older than this did not cause a death.
 _LAST_WORDS_S = 5.0
 _OWN_FRAME = re.compile(r'^  File ".*/relit/rank/.*\n?|^  File "<string>", line 1 .*\n?', re.MULTILINE)
+#: Each host may keep the project in a folder of its own, and ranks in one place must have one stack.
+_CODE_FOLDER = re.compile(r'^(  File ").*?/code/[0-9a-f]{8}/', re.MULTILINE)
 
 
 class RankProcess:
@@ -97,7 +99,7 @@ class RankProcess:
             if text and text == before:
                 break
         main_thread = text.decode(errors="replace").rstrip().rpartition("(most recent call first):\n")[2]
-        return without_own_frames(main_thread) or "  The process did not answer."
+        return _CODE_FOLDER.sub(r"\1", without_own_frames(main_thread)) or "  The process did not answer."
 
     @staticmethod
     async def _connect(peer: Peer, connection: socket.socket) -> None:

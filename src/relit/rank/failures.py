@@ -6,6 +6,7 @@ import ast
 import dataclasses
 import linecache
 import os
+import re
 import traceback
 
 from relit.faults import remote
@@ -21,6 +22,7 @@ from relit.wire.frames import Chunks, Message
 
 _MAX_PIECE_BYTES = 16 << 20
 _OWN_FOLDER = os.path.dirname(__file__)
+_INTERRUPT = re.compile(rf"\b{Interrupted.__name__}\b(?! system call)")
 
 
 def report_of(error: BaseException, *, provoked: bool) -> tuple[Message, Chunks]:
@@ -29,7 +31,9 @@ def report_of(error: BaseException, *, provoked: bool) -> tuple[Message, Chunks]
     if own is None:
         return {"type": "raised", "fault": None}, ()
     fault = remote.classify(own)
-    if provoked and fault.kind == Kind.PEER_FAILURE:
+    # Native code may turn relit's interrupt into an error of its own, which then only names it.
+    is_interrupt = fault.kind == Kind.OTHER and _INTERRUPT.search(fault.message or "")
+    if provoked and (fault.kind == Kind.PEER_FAILURE or is_interrupt):
         return {"type": "raised", "fault": None}, ()
     limit = memory.limit_bytes()
     if fault.kind == Kind.HOST_OOM and limit is not None:
