@@ -4,6 +4,7 @@ Workers may share no files with the test, so tests learn what happened from resu
 """
 
 import concurrent.futures
+import contextlib
 
 import pytest
 
@@ -14,7 +15,9 @@ from tests import support
 def nothing_is_left(site):
     before = set(site.leftovers())
     yield
-    support.wait_until(lambda: set(site.leftovers()) <= before, "the module's gangs to leave nothing behind")
+    with contextlib.suppress(AssertionError):
+        support.wait_until(lambda: set(site.leftovers()) <= before, "the module's gangs to end")
+    assert not set(site.leftovers()) - before, "the module's gangs left these behind"
 
 
 @pytest.fixture

@@ -117,9 +117,13 @@ class Cluster:
             with contextlib.suppress(psutil.Error):
                 if AGENT_MARK in process.environ() or "relit.agent.main" in " ".join(process.cmdline()):
                     agents.append(process.pid)
-        groups = [id for id, each in ray.util.placement_group_table().items() if each["state"] != "REMOVED"]
+        groups = [
+            f"group {id}"
+            for id, each in ray.util.placement_group_table().items()
+            if each["state"] != "REMOVED"
+        ]
         actors = [
-            id
+            f"{each['ActorClassName']} {id}"
             for id, each in ray._private.state.actors().items()
             if each["State"] != "DEAD" and each["ActorClassName"] in ("Keeper", "Janitor")
         ]
