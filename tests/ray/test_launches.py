@@ -1,5 +1,6 @@
 """Waiting for room, launches that cannot work, and clients that go."""
 
+import contextlib
 import json
 
 import pytest
@@ -104,3 +105,25 @@ def test_the_batch_size_example_runs_unchanged(cluster, tmp_path):
     output = run_program(tmp_path, source, env={"RELIT_BACKEND": "ray"}, timeout_s=360)
     assert "could not get" in output
     assert "same processes as before the out-of-memory: True" in output
+
+
+def test_a_launch_that_is_given_up_while_its_keepers_start_leaves_nothing(cluster):
+    import ray
+
+    from relit.backends.ray import actors
+    from relit.backends.ray.allocation import RayAllocation
+    from relit.backends.ray.cluster import connect
+
+    connect(None)
+    spec = work.compute(2).spec()
+    allocation = RayAllocation.new(relit.Ray(), "hasty", spec)
+    allocation.request(spec)
+    wait_until(lambda: allocation.poll() and allocation._seats, "the seats")
+    # The worst order: a group goes, and then its janitor is posted.
+    group = allocation._seats[0]._group
+    ray.util.remove_placement_group(group)
+    with contextlib.suppress(ValueError):  # the keeper was first
+        actors.post_janitor(group, {"CPU": 0.25}, 0.0)
+    assert ray.get_actor(f"janitor/{group.id.hex()}", namespace=actors.NAMESPACE)
+    allocation.release()
+    wait_until(lambda: not cluster.leftovers(), "the janitor to go")

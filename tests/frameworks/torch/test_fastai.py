@@ -24,6 +24,8 @@ def test_out_of_memory_on_one_rank(gang):
     gang.check_out_of_memory({"size": 1024}, keeps_processes=True, steps=1, rate=2e-3)
 
 
+# Each probe fills a GiB with a ResNet's activations, on the CPU.
+@pytest.mark.timeout(400)
 def test_find_batch_size(gang):
     kwargs = {"size": 128, "steps": 4, "rate": 2e-3}
     gang.check_batch_size(start=8, most=256, multiple_of=8, steps=2, kwargs=kwargs)

@@ -53,9 +53,15 @@ class Janitor:
         ray.util.remove_placement_group(group)
 
 
-def post_janitor(group: Any, bundle: dict[str, float], after_s: float) -> Any:
-    janitor = ray.remote(Janitor).options(**actor_options(group, bundle), lifetime="detached")
-    return janitor.remote(group, after_s)
+def post_janitor(group: Any, bundle: dict[str, float], after_s: float) -> None:
+    options = {**actor_options(group, bundle), "name": f"janitor/{group.id.hex()}", "lifetime": "detached"}
+    ray.remote(Janitor).options(**options).remote(group, after_s)
+
+
+def dismiss_janitor(group: Any) -> None:
+    """Ray leaves an actor pending for ever if its group is removed while it is being placed."""
+    with contextlib.suppress(ValueError):
+        ray.kill(ray.get_actor(f"janitor/{group.id.hex()}", namespace=NAMESPACE))
 
 
 class Keeper:

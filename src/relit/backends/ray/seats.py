@@ -31,13 +31,15 @@ from relit.wire.plan import Host
 FORMAT = "1"
 #: Each client that is attached has one call waiting in the keeper.
 _KEEPER_THREADS = 256
+#: Ray calls a killed keeper dead at once, while one that was starting can still post its janitor.
+_DYING_S = 0.5
 
 
 class Ticket:
     def __init__(self, count: int, bundle: dict[str, float], selector: dict[str, str], strategy: str) -> None:
         self.count, self.selector = count, selector
         self._bundle, self._asked_at = bundle, time.monotonic()
-        self._janitor: Any = None
+        self._has_janitor = False
         self._group = ray.util.placement_group(
             [bundle] * count, strategy, bundle_label_selector=[selector] * count if selector else None
         )
@@ -52,14 +54,14 @@ class Ticket:
         self.nodes = sorted(table["bundles_to_node_id"].values()) if self.state == "CREATED" else []
         is_slow = self.state == "PENDING" and time.monotonic() - self._asked_at > 1.0
         # A driver's groups end with it. A task or a trial may be gone by the time that its group is granted.
-        if is_slow and self._janitor is None and ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
-            self._janitor = actors.post_janitor(self._group, self._bundle, actors.UNCLAIMED_S)
+        if is_slow and not self._has_janitor and ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
+            actors.post_janitor(self._group, self._bundle, actors.UNCLAIMED_S)
+            self._has_janitor = True
 
     def remove(self) -> None:
         ray.util.remove_placement_group(self._group)
-        # Ray leaves an actor pending for ever if its group is removed before it was granted.
-        if self._janitor is not None:
-            ray.kill(self._janitor)
+        if self._has_janitor:
+            actors.dismiss_janitor(self._group)
 
 
 @dataclass(frozen=True)
@@ -184,3 +186,7 @@ def remove(seats: list[Seat], patience_s: float) -> None:
         for seat in seats:
             ray.util.remove_placement_group(seat._group)
             ray.kill(seat._keeper)
+    if any(not seat.host for seat in seats):
+        time.sleep(_DYING_S)
+    for seat in seats:
+        actors.dismiss_janitor(seat._group)
