@@ -90,7 +90,7 @@ def step_or_fail(train, stack: Stack, rank: int, sample: Sample, fault: str | No
 def recover(name: str, path: str, rounds: str) -> None:
     import relit
 
-    compute = relit.Compute(cpus=1, memory_limit="768Mi").distribute(STACKS[name].framework, workers=2)
+    compute = relit.Compute(cpus=1, memory_limit="1Gi").distribute(STACKS[name].framework, workers=2)
     # Sending the example itself has the ranks import its libraries, as a user's own module would.
     with relit.fn(example_of(name).train).to(compute), relit.fn(one_step).to(compute) as remote:
         remote(name, Sample(os.devnull, "warm-up"))
