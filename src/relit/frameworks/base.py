@@ -114,7 +114,7 @@ class Stack:
         return True
 
     def blame(self, error: BaseException) -> int | None:
-        """The rank that an error came from, where the library runs ranks of its own."""
+        """The rank that an error came from, where that may be another than this one."""
         return None
 
     def probing(self, after_step: AfterStep) -> AbstractContextManager[None]:

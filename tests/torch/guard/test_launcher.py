@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,10 @@ def lone_oom(guarded):
                 guard.backward(rig.loss_of(model), rig.data(step, 8))
             else:
                 rig.loss_of(model)(rig.data(step, 8)).backward()
+    except relit.torch.SampleDoesNotFit:
+        # Every rank raises it, and the innocent one's is to arrive first.
+        time.sleep(dist.get_rank())
+        raise
     finally:
         dist.destroy_process_group()
 

@@ -53,7 +53,7 @@ class Groups:
         self._rendezvous = Rendezvous(rank)
         self._wrappers = Wrappers()
         #: Whether the default group is the whole gang, so that its members can meet.
-        self._of_gang = False
+        self.of_gang = False
         #: How to make the default group again: the open one, and the one that a successful call left.
         self._init_again: Callable[[], None] | None = None
         self._left_open: Callable[[], None] | None = None
@@ -165,11 +165,11 @@ class Groups:
         """gloo connects every pair of members at once, and a rank in the midst of that cannot be freed."""
         size, members, place = given["group_size"], list(given["global_ranks_in_group"]), self._rank.place
         if not members:
-            self._of_gang = (given["group_rank"], size) == (place.rank, place.world_size)
+            self.of_gang = (given["group_rank"], size) == (place.rank, place.world_size)
             key, needed = WORLD, not self._rendezvous.met
         else:
             key, needed = f"{given['group_name']} {zlib.crc32(str(members).encode())}", place.rank in members
-        if needed and self._of_gang and ("gloo" in backend or backend == "undefined"):
+        if needed and self.of_gang and ("gloo" in backend or backend == "undefined"):
             timeout = given.get("timeout")
             self._rank.meet(key, size, timeout.total_seconds() if timeout else 1800.0)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
+from relit.faults.errors import OutOfMemory
 from relit.frameworks.base import AfterStep, RankServices, Stack
 from relit.frameworks.pytorch import probing
 
@@ -54,6 +55,11 @@ class TorchStack(Stack):
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
         return True
+
+    def blame(self, error: BaseException) -> int | None:
+        if isinstance(error, OutOfMemory) and self._groups and self._groups.of_gang:
+            return getattr(error, "culprit", None)
+        return None
 
     def probing(self, after_step: AfterStep) -> AbstractContextManager[None]:
         return probing.watch_steps(after_step)

@@ -34,6 +34,9 @@ class Outcome:
 class SampleDoesNotFit(OutOfMemory, torch.cuda.OutOfMemoryError):
     """Raised on every rank under `on_unfit="raise"`."""
 
+    #: The rank that has the sample, which is to be named whichever rank's error arrives first.
+    culprit: int | None = None
+
 
 @dataclasses.dataclass(frozen=True)
 class Totals:

@@ -220,6 +220,7 @@ class StepGuard:
             f'rank more memory, or pass on_unfit="drop" to go on without it. It is {reason}'
         )
         error.fault = dataclasses.replace(diagnose(str(reason)), rank=rank, message=str(error))
+        error.culprit = rank
         return error
 
     def _report(self, survey: Survey, plan: Plan, runner: Runner) -> None:
