@@ -31,7 +31,8 @@ def strike_later(how, delay_s):
     """The fuse may burn on after this attempt has ended, and go off in the recovery or the next attempt."""
 
     def fire():
-        print("struck:", how, flush=True)
+        # In one write, or the main thread's output can land inside it.
+        os.write(1, f"struck: {how}\n".encode())
         if how == "allocate":
             work.must_allocate = True
         elif how == "template":
