@@ -115,9 +115,8 @@ def test_killed_clients_lose_no_step_and_run_no_call_twice(site, tmp_path):
                     if life == kills:
                         output = client.communicate(timeout=STALL_S + steps)[0]
                     else:
-                        assert (first := client.stdout.readline()) == "connected\n", (
-                            first + client.stdout.read()
-                        )
+                        # The output of the call that the last client left may come first.
+                        assert "connected\n" in iter(client.stdout.readline, "")
                         time.sleep(draw.uniform(0, 0.4))
                         assert client.poll() is None, client.stdout.read()
                 finally:

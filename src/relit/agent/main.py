@@ -182,7 +182,8 @@ class Agent:
             "plan": plan.to_json() if plan and role not in ("lead", "agent") else None,
             "shares_memory": shares_memory,
             "leads": self._lead is not None,
-            "follows": self._leader is not None,
+            # The client may give up on a silent lead a moment before this agent does.
+            "follows": self._leader is not None and self._leader.is_heard,
             "lost": {host: fault.to_json() for host, fault in self._lead.lost.items()} if self._lead else {},
         }, ()
 

@@ -29,9 +29,9 @@ from relit.wire.plan import Host, Plan
 
 _FIRST_DIAL_S = 60.0
 #: On one machine a dead agent closes its socket, so silence there is only a busy machine.
-_SILENCE_S, _LOCAL_SILENCE_S = 6.0, 30.0
+_SILENCE_S, _LOCAL_SILENCE_S = 5.0, 30.0
 #: How long the lead may be out of reach, in all, while the scheduler can be reached.
-_UNREACHABLE_S = 8.0
+_UNREACHABLE_S = 7.0
 #: How long this client's own network may be down, unless the allocation has a `reconnect_window_s`.
 _OFFLINE_S = 300.0
 _ACKNOWLEDGE_AFTER_S = 0.05

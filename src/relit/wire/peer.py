@@ -114,6 +114,11 @@ class Peer(asyncio.BufferedProtocol):
             self.send({"type": "beat"})
         asyncio.get_running_loop().call_later(_BEAT_S, self.keep_alive, silence_s)
 
+    @property
+    def is_heard(self) -> bool:
+        """Whether anything has arrived within the last few heartbeats."""
+        return self._silent_beats <= 4
+
     def set_reading(self, reading: bool) -> None:
         if self._transport and not self.closed and reading != self._transport.is_reading():
             self._transport.resume_reading() if reading else self._transport.pause_reading()
