@@ -105,6 +105,7 @@ class Seat:
         self.host: Host | None = None
         self.key: str | None = None
         self._group, self._keeper = group, keeper
+        self._taken_here = node is not None
         self._facts, self._ending = keeper.facts.remote(), keeper.ending.remote()
 
     @classmethod
@@ -186,7 +187,9 @@ def remove(seats: list[Seat], patience_s: float) -> None:
         for seat in seats:
             ray.util.remove_placement_group(seat._group)
             ray.kill(seat._keeper)
-    if any(not seat.host for seat in seats):
+    # Another program's janitor has long been placed, and Ray may fail to look it up once that job has ended.
+    own = [seat for seat in seats if seat._taken_here]
+    if any(not seat.host for seat in own):
         time.sleep(_DYING_S)
-    for seat in seats:
+    for seat in own:
         actors.dismiss_janitor(seat._group)
