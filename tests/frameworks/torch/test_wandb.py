@@ -42,7 +42,8 @@ def leave_run_open(folder, **options):
 
 def runs_in(folder):
     """The id of each offline folder, which `wandb sync` joins into runs by."""
-    return [path.name.rpartition("-")[2] for path in sorted(folder.glob("wandb/offline-run-*"))]
+    # A second folder of one run in the same second has a number after the id.
+    return [path.name.split("-")[3] for path in sorted(folder.glob("wandb/offline-run-*"))]
 
 
 def test_out_of_memory_on_one_rank(gang, tmp_path):
