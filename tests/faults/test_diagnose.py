@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from relit.faults.diagnose import advice_for, diagnose, poisons_process, prepare
+from relit.faults.advice import advice_for
+from relit.faults.diagnose import diagnose, poisons_process, prepare
 from relit.faults.fault import Fault, Kind
 from relit.faults.patterns import PATTERNS
 

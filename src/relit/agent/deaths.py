@@ -6,8 +6,8 @@ import dataclasses
 import os
 import signal
 
-from relit.faults.advice import OVER_LIMIT
-from relit.faults.diagnose import advice_for, diagnose
+from relit.faults.advice import OVER_LIMIT, advice_for
+from relit.faults.diagnose import diagnose
 from relit.faults.fault import Fault, Kind
 from relit.spec.quantities import format_bytes
 from relit.system import cgroups

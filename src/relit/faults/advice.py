@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from relit.faults.fault import Kind
-from relit.faults.sizes import Sizes, format_bytes, process_sizes
+from relit.faults.sizes import Sizes, process_sizes
 
 _SMALLER_STEP = (
     "Use a smaller batch (relit.find_batch_size finds the largest that fits, and gradient accumulation keeps "
@@ -101,8 +101,8 @@ def device_advice(sizes: Sizes, text: str) -> str:
         return _GENERAL[Kind.DEVICE_OOM]
     if requested > capacity:
         return (
-            f"One allocation of {format_bytes(requested)} is larger than the whole GPU "
-            f"({format_bytes(capacity)}). Check the tensor's shape; if it is right, the batch is too large. "
+            f"One allocation of {_rounded(requested)} is larger than the whole GPU "
+            f"({_rounded(capacity)}). Check the tensor's shape; if it is right, the batch is too large. "
             + _SMALLER_STEP
         )
     if free is None or allocated is None or cached is None:
@@ -116,20 +116,28 @@ def device_advice(sizes: Sizes, text: str) -> str:
     if elsewhere > suspicious and requested <= free + elsewhere:
         if alone:
             return (
-                f"This process holds {format_bytes(elsewhere)} of the GPU outside PyTorch's allocator. Look "
+                f"This process holds {_rounded(elsewhere)} of the GPU outside PyTorch's allocator. Look "
                 "for another library that reserves memory, such as TensorFlow or JAX, and limit it."
             )
         return (
-            f"Several processes are probably sharing one GPU: this one holds only {format_bytes(own)} of its "
-            f"{format_bytes(capacity)}, and {format_bytes(elsewhere)} is in use elsewhere. {_OWN_GPU}"
+            f"Several processes are probably sharing one GPU: this one holds only {_rounded(own)} of its "
+            f"{_rounded(capacity)}, and {_rounded(elsewhere)} is in use elsewhere. {_OWN_GPU}"
         )
     if cached >= capacity / 10 and cached + free >= requested > free:
         return (
-            f"The GPU's memory is fragmented: {format_bytes(cached)} is reserved but unused, in pieces too "
-            f"small for {format_bytes(requested)}. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or "
+            f"The GPU's memory is fragmented: {_rounded(cached)} is reserved but unused, in pieces too "
+            f"small for {_rounded(requested)}. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or "
             "pad batches to a few fixed shapes."
         )
     return (
-        f"The batch or the model is too large for this GPU: tensors hold {format_bytes(allocated)} of its "
-        f"{format_bytes(capacity)}, and {format_bytes(requested)} more was needed. {_SMALLER_STEP}"
+        f"The batch or the model is too large for this GPU: tensors hold {_rounded(allocated)} of its "
+        f"{_rounded(capacity)}, and {_rounded(requested)} more was needed. {_SMALLER_STEP}"
     )
+
+
+def _rounded(size: int) -> str:
+    """To one decimal place. `spec.quantities.format_bytes`, which `faults` may not import, differs."""
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if size >= 1024**power:
+            return f"{size / 1024**power:.1f} {unit}"
+    return f"{size} bytes"

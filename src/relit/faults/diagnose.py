@@ -20,8 +20,6 @@ from relit.faults.logtext import Page, lines, plain
 from relit.faults.remarks import Remark, Sense, may_have_remarks, remarks
 from relit.faults.sizes import read_sizes
 
-__all__ = ["advice_for", "diagnose", "diagnose_stream", "poisons_process", "prepare"]
-
 _MARGIN_CHARS = 2000
 _SHORT_CHARS = 4000
 #: How many later messages of the root cause's kind are read for the sizes that it lacks.

@@ -122,10 +122,3 @@ def _bytes(number: str, unit: str | None) -> int:
     scale: int = 1024 ** _POWERS.index(unit[0] if unit else "b")
     number = number.replace(",", "")
     return int(number) * scale if number.isdigit() else round(float(number) * scale)
-
-
-def format_bytes(size: int) -> str:
-    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
-        if size >= 1024**power:
-            return f"{size / 1024**power:.1f} {unit}"
-    return f"{size} bytes"
