@@ -16,6 +16,7 @@ from relit.faults.kubetorch import SecretNotFound
 from relit.rank.host import on_worker
 from relit.spec.quantities import format_bytes
 from relit.spec.spelling import near_miss, unknown
+from relit.system.text import decode_saved
 
 MAX_SECRET_BYTES = 1 << 20
 
@@ -148,8 +149,7 @@ class Secret:
         files = _read_files(place, provider.files) if place else {}
         if self.provider == "huggingface" and files:
             token = next(iter(files.values()))
-            encoding = "utf-16" if token[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-            variables, files = {"HF_TOKEN": token.decode(encoding, "replace").strip(), **variables}, {}
+            variables, files = {"HF_TOKEN": decode_saved(token).strip(), **variables}, {}
         if not self.path:
             variables.update({name: os.environ[name] for name in provider.variables if os.environ.get(name)})
         if not (variables or files) or (self.path and not os.path.exists(os.path.expanduser(self.path))):

@@ -12,6 +12,7 @@ from typing import Any
 
 from relit.backends.base import Backend
 from relit.spec.spelling import unknown
+from relit.system.text import decode_saved
 
 #: For a detached program: `[tool.relit]` as JSON, as it was when that was started.
 SETTINGS = "RELIT_SETTINGS"
@@ -57,8 +58,7 @@ def project_settings() -> dict[str, Any]:
         file = Path(named).expanduser()
         if not file.is_file():
             raise ValueError(f"RELIT_CONFIG names {file}, which is not a file.")
-    data = file.read_bytes() if file else b""
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    text = decode_saved(file.read_bytes()) if file else ""
     if "relit" not in text:
         return {}
     if sys.version_info >= (3, 11):

@@ -12,6 +12,8 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
+from relit.system.text import decode_saved
+
 _MARKER = re.compile(r"[\w.-]+[^'\";]*;\s*\(?\s*(python_|sys_|platform_|os_|implementation_)")
 _TAKES_LIST = ("-r", "--requirement", "-c", "--constraint")
 _TAKES_PATH = (*_TAKES_LIST, "-f", "--find-links")
@@ -76,8 +78,7 @@ def _inputs(words: Sequence[str], directory: str, seen: set[str]) -> Iterator[tu
 def _lines(path: str) -> list[str]:
     with open(path, "rb") as file:
         data = file.read()
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return [re.sub(r"(^|\s)#.*", "", line) for line in data.decode(encoding, "replace").splitlines()]
+    return [re.sub(r"(^|\s)#.*", "", line) for line in decode_saved(data).splitlines()]
 
 
 def _stamps(path: str) -> list[tuple[str, int, int]]:

@@ -14,6 +14,7 @@ from typing import Any
 from relit.spec.notices import notice_once
 from relit.system.folders import state_folder
 from relit.system.run_folder import RunFolder
+from relit.system.text import decode_saved
 
 Event = dict[str, Any]
 
@@ -65,8 +66,7 @@ class EventFile:
 def parse(data: bytes) -> list[Event]:
     """A line that is damaged, as the last is after a crash, is passed over."""
     events = []
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    for line in data.decode(encoding, "replace").replace("\r", "\n").split("\n"):
+    for line in decode_saved(data).replace("\r", "\n").split("\n"):
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(event := json.loads(line), dict) and isinstance(event.get("at"), int | float):
                 events.append(event)
