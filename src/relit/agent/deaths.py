@@ -10,7 +10,7 @@ from relit.faults.advice import OVER_LIMIT, advice_for
 from relit.faults.diagnose import diagnose
 from relit.faults.fault import Fault, Kind
 from relit.spec.quantities import format_bytes
-from relit.system import cgroups
+from relit.system import cgroups, signals
 
 _LAST_WORDS = 2000
 
@@ -54,5 +54,4 @@ def _describe(code: int | None) -> str:
         return "The process ended."
     if code >= 0:
         return f"The process exited with code {code}."
-    known = {member.value: member.name for member in signal.Signals}
-    return f"The process was ended by {known.get(-code, f'signal {-code}')} ({signal.strsignal(-code)})."
+    return f"The process was ended by {signals.name_of(-code)} ({signal.strsignal(-code)})."

@@ -118,9 +118,6 @@ def _place(plan: Plan, host: Host) -> list[list[str]]:
     spec = plan.spec
     if not spec.resources.gpus:
         return [[] for _ in host.workers]
-    if host.gpus is None:
-        available = gpus.visible(gpus.installed(), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    else:
-        available = gpus.granted(host.gpus)
+    available = gpus.visible_here() if host.gpus is None else gpus.granted(host.gpus)
     assigned = assign_gpus(spec.resources.gpus, len(host.workers), spec.layout.num_proc, available)
     return [[gpu.id for gpu in devices] for devices in assigned]

@@ -184,4 +184,4 @@ def _read_ranks(flags: dict[str, Any], is_here: bool) -> tuple[str | int | None,
 def visible_gpus() -> int:
     from relit.system import gpus
 
-    return len(gpus.visible(gpus.installed(), os.environ.get("CUDA_VISIBLE_DEVICES")))
+    return len(gpus.visible_here())

@@ -77,6 +77,11 @@ def visible(devices: Sequence[Gpu], setting: str | None) -> list[Gpu]:
     return list({gpu.uuid: gpu for gpu in found if gpu}.values())
 
 
+def visible_here() -> list[Gpu]:
+    """The devices that this process's own CUDA_VISIBLE_DEVICES leaves."""
+    return visible(installed(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
 def granted(ids: Sequence[str]) -> list[Gpu]:
     """The devices that a scheduler handed out. Its word is taken for those that NVML does not show."""
     devices = installed()

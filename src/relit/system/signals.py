@@ -1,4 +1,4 @@
-"""The signals that relit keeps for itself inside a rank."""
+"""The signals that relit keeps for itself inside a rank, and the names of all."""
 
 from __future__ import annotations
 
@@ -11,3 +11,8 @@ _REAL_TIME: int | None = getattr(signal, "SIGRTMIN", None)
 INTERRUPT = _REAL_TIME + 9 if _REAL_TIME else int(signal.SIGXFSZ)
 #: Writes every thread's stack, even while the GIL is held.
 DUMP_STACKS = _REAL_TIME + 10 if _REAL_TIME else int(signal.SIGVTALRM)
+
+
+def name_of(number: int) -> str:
+    """Such as "SIGKILL", or "signal 43": most real-time signals have no names."""
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")

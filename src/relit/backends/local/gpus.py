@@ -21,7 +21,7 @@ class GpuClaims:
     def claim(self, spec: Spec, workers: int) -> list[str]:
         """Hold enough devices for so many workers, and return their ids."""
         fraction, num_proc = spec.resources.gpus, spec.layout.num_proc
-        visible = gpus.visible(gpus.installed(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+        visible = gpus.visible_here()
         needed, taken = gpus_needed(fraction, workers), []
         for gpu in sorted(visible, key=lambda gpu: fraction < 1 and gpu.exclusive):
             if len(self.locks) < needed and gpu not in self.locks and not self._lock(gpu):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ import ray.exceptions
 
 from relit.backends.ray.cluster import Node
 from relit.faults.fault import Fault, Kind
+from relit.system import signals
 
 #: Ray's reasons for a node's death that mean it was taken back: a SIGTERM, and the autoscaler's two drains.
 _TAKEN_BACK = (1, 3, 4)
@@ -28,9 +28,7 @@ def of_agent(ending: Mapping[str, Any]) -> Fault:
     if code is None:
         how = "could not be started"
     elif code < 0:
-        # Real-time signals have no names.
-        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-        how = f"was ended by {name}"
+        how = f"was ended by {signals.name_of(-code)}"
     else:
         how = f"exited with code {code}"
     return Fault(Kind.CRASH, message=f"The worker's agent {how}. {ending['words']}".strip())
