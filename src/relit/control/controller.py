@@ -43,9 +43,7 @@ from relit.control.model import (
 from relit.control.outcomes import hang_verdict, outcome_of
 from relit.control.roster import Roster
 from relit.faults.fault import Fault, Kind
-
-#: The meeting of all ranks, at which the default process group is formed.
-WORLD = "world"
+from relit.frameworks.base import WORLD
 
 
 class Controller:
@@ -66,14 +64,13 @@ class Controller:
 
     # Events from the client
 
-    def reshape(self, workers: int, num_proc: int, *, pool: bool = False, generation: int = 0) -> None:
+    def reshape(self, workers: int, num_proc: int, *, pool: bool = False) -> None:
         """Number the ranks anew. The agents have already told their processes to leave any call."""
         for attempt in list(self.running.values()):
             attempt.verdict = attempt.verdict or Fault(Kind.CRASH, message="The gang changed its shape.")
             attempt.phase = Phase.STOPPING
             self._finish(attempt)
         self.roster, self._pool = Roster(workers, num_proc), pool
-        self._generation = max(self._generation, generation)
         self._spawn(self.roster.everyone)
 
     def host_joined(self, ranks: Sequence[int]) -> None:
