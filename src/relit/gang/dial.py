@@ -1,4 +1,4 @@
-"""Opening a connection to one agent."""
+"""Opening a connection to one agent, and finding the one that leads."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import os
 
 from relit.backends.base import Allocation
 from relit.faults.kubetorch import VersionMismatchError
-from relit.gang.loop import in_thread
+from relit.gang.loop import in_thread, wait_for
 from relit.wire import frames, tls
 from relit.wire.frames import Message
 from relit.wire.peer import Peer
-from relit.wire.plan import Host
+from relit.wire.plan import Host, Plan
 
 _tls_context = functools.lru_cache(maxsize=16)(tls.context)
 
@@ -60,3 +60,17 @@ async def look_at(allocation: Allocation, host: Host, timeout_s: float) -> Messa
         return None
     finally:
         peer.close()
+
+
+def find_lead(allocation: Allocation) -> tuple[Host, Plan, bool] | None:
+    """The lead, its plan and True. If it is gone, the host that is to take over, its plan and False."""
+    heir = None
+    for host in allocation.poll().hosts:
+        greeting = wait_for(look_at(allocation, host, 20.0), None)
+        if greeting and greeting["plan"]:
+            found = (host, Plan.from_json(greeting["plan"]), bool(greeting["leads"]))
+            if greeting["leads"]:
+                return found
+            if not greeting["follows"]:
+                heir = heir or found
+    return heir

@@ -25,21 +25,19 @@ from relit.faults.kubetorch import (
     StartupError,
 )
 from relit.gang import outputs, survey
+from relit.gang.content import send_content
 from relit.gang.custody import Custody
-from relit.gang.dial import look_at
+from relit.gang.dial import find_lead
 from relit.gang.events.log import EventLog
 from relit.gang.freezing import Frozen
 from relit.gang.line import Line
 from relit.gang.logs import Logs
-from relit.gang.loop import wait_for
 from relit.gang.muster import muster
 from relit.spec.notices import notice
 from relit.spec.spec import Spec
-from relit.wire import frames
 from relit.wire.frames import Buffer, Chunks, Message
 from relit.wire.peer import RequestFailed
 from relit.wire.plan import Host, Plan
-from relit.wire.recipe import batches
 from relit.wire.supplies import Step, Supplies
 
 _NOTICES = (Kind.PREEMPTED, Kind.TIME_LIMIT)
@@ -83,7 +81,7 @@ class Gang:
         if allocation is None:
             return None
         try:
-            found = _find_lead(allocation)
+            found = find_lead(allocation)
         except BaseException:
             allocation.leave()
             raise
@@ -417,7 +415,7 @@ class Gang:
                 self.lost[lead.id] = Fault(Kind.CRASH, message=f"Could not reach {lead.name}: {error}")
                 raise
         try:
-            self._send_content(self.line)
+            send_content(self.line, self.content, self.spec.launch_deadline_s)
             self.line.request({"type": "plan", "plan": plan.to_json()}, (), self.spec.launch_deadline_s)
         except TimeoutError:
             raise ServiceTimeoutError(
@@ -437,30 +435,3 @@ class Gang:
             del self.lost[gone]
         self.snapshots.hand_out(self.line, hosts_changed=replaced)
         self._adopted = True
-
-    def _send_content(self, line: Line) -> None:
-        content = self.content
-        ask, timeout_s = {"type": "service", "service": "content"}, self.spec.launch_deadline_s
-        missing = line.request({**ask, "op": "missing", "digests": list(content)}, (), timeout_s)[0][
-            "digests"
-        ]
-        sizes = {digest: len(content[digest]) for digest in missing}
-        if sum(sizes.values()) > 64 << 20:
-            notice(f"Sending {sum(sizes.values()) >> 20} MiB of code and arguments to the gang.")
-        for batch in batches(sizes):
-            body = frames.join([(content[digest],) for digest in batch])
-            line.request({**ask, "op": "store", "digests": batch}, body, timeout_s)
-
-
-def _find_lead(allocation: Allocation) -> tuple[Host, Plan, bool] | None:
-    """The lead, its plan and True. If it is gone, the host that is to take over, its plan and False."""
-    heir = None
-    for host in allocation.poll().hosts:
-        greeting = wait_for(look_at(allocation, host, 20.0), None)
-        if greeting and greeting["plan"]:
-            found = (host, Plan.from_json(greeting["plan"]), bool(greeting["leads"]))
-            if greeting["leads"]:
-                return found
-            if not greeting["follows"]:
-                heir = heir or found
-    return heir
