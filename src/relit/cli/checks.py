@@ -224,14 +224,7 @@ def _try(name: str, step: Callable[[], str], mend: Callable[[], str]) -> Check:
         return Check(name, found.state, found.detail, found.mend)
     except RemoteError as error:
         return Check(name, "failed", error.fault.message or str(error), mend() or error.fault.advice)
-    except (
-        RuntimeError,
-        OSError,
-        ValueError,
-        TypeError,
-        click.UsageError,
-        relit.VersionMismatchError,
-    ) as error:
+    except (RuntimeError, OSError, ValueError, TypeError, click.UsageError) as error:
         return Check(name, "failed", str(error), mend())
 
 

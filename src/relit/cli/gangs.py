@@ -73,7 +73,6 @@ def list_(backend: str | None, namespace: str | None, as_json: bool) -> None:
 
     from relit.detached.run import Run
     from relit.faults.errors import LaunchError
-    from relit.faults.kubetorch import VersionMismatchError
 
     directory = directory_of(backend, namespace)
 
@@ -85,7 +84,7 @@ def list_(backend: str | None, namespace: str | None, as_json: bool) -> None:
                 return {"kind": kind, **(subject.state() if isinstance(subject, Run) else subject.status())}
         except Failure:
             return None
-        except (LaunchError, VersionMismatchError, OSError) as error:
+        except (LaunchError, OSError) as error:
             return {"kind": kind, "name": name, "state": "unreachable", "reason": str(error)}
 
     with ThreadPoolExecutor(8) as pool:

@@ -32,7 +32,7 @@ def _code_for(error: Exception) -> Exit | None:
     """None for what can only be a bug, whose traceback is wanted."""
     for kinds, code in (
         ((relit.RemoteError, relit.GangEnded), Exit.FAILED),
-        ((relit.LaunchError, relit.VersionMismatchError, ConnectionError, TimeoutError), Exit.UNAVAILABLE),
+        ((relit.LaunchError, ConnectionError, TimeoutError), Exit.UNAVAILABLE),
         ((ValueError, TypeError, NotImplementedError, OSError), Exit.USAGE),
     ):
         if isinstance(error, kinds):

@@ -12,7 +12,6 @@ from typing import Any
 
 from relit.detached.keeper import STOP_S
 from relit.faults.errors import LaunchError
-from relit.faults.kubetorch import VersionMismatchError
 from relit.gang.events.file import events_folder, prune
 from relit.gang.screen import ranks_of_line
 from relit.spec.notices import notice
@@ -90,7 +89,7 @@ class Run(abc.ABC):
                 self._folder("stop")
                 self.wait(STOP_S + 10)
             self._keep_events()
-        except (LaunchError, VersionMismatchError, OSError, RequestFailed) as error:
+        except (LaunchError, OSError, RequestFailed) as error:
             notice(f"{self.name} could not be asked to stop, so it is removed as it is. {error}")
         self._remove()
 

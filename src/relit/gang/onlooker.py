@@ -10,7 +10,7 @@ from typing import Any
 
 from relit.backends.base import Allocation, Backend
 from relit.faults.errors import LaunchError
-from relit.faults.kubetorch import ServiceHealthError, VersionMismatchError
+from relit.faults.kubetorch import ServiceHealthError
 from relit.gang.dial import dial
 from relit.gang.gang import Gang
 from relit.gang.loop import wait_for
@@ -86,7 +86,7 @@ class Onlooker:
 
     def teardown(self) -> None:
         """A gang that answers gets to tidy up. Any other is removed by its back end alone."""
-        with contextlib.suppress(LaunchError, VersionMismatchError, OSError):
+        with contextlib.suppress(LaunchError, OSError):
             self._connect()
             if self._greeting["leads"] and (gang := Gang.find(self.name, self._backend, self._cluster)):
                 gang.logs.shown_by_default = False
