@@ -15,7 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 #: All of C0 and C1 but the tab and the line feed. A log must not be able to drive the terminal.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_COLOURS = {
+COLOURS = {
     **dict.fromkeys(("running", "idle", "succeeded", "ok"), "green"),
     **dict.fromkeys(("pending", "starting", "degraded", "stopped", "warning"), "yellow"),
     **dict.fromkeys(("failed", "lost", "silent", "unreachable"), "red"),
@@ -108,7 +108,7 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         column.overflow = "fold"
     for row in rows:
         cells = ["-" if cell is None else plain(str(cell)) for cell in row]
-        table.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in cells))
+        table.add_row(*(Text(cell, COLOURS.get(cell, "")) for cell in cells))
     on_terminal = sys.stdout.isatty()
     console = Console(force_terminal=on_terminal, width=None if on_terminal else 10_000)
     with console.capture() as captured:

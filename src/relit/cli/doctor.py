@@ -9,10 +9,8 @@ from typing import Any
 
 import click
 
-from relit.cli.conventions import Exit, examples, json_option, show, show_json
+from relit.cli.conventions import COLOURS, Exit, examples, json_option, show, show_json
 from relit.cli.options import backend_options, flag
-
-_COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
 
 
 @click.command(
@@ -37,7 +35,7 @@ def doctor(as_json: bool, **flags: Any) -> None:
         for check in Checkup(**flags).run():
             checks.append(check)
             if not as_json:
-                show(f"{check.state:8}", nl=False, fg=_COLOURS[check.state])
+                show(f"{check.state:8}", nl=False, fg=COLOURS.get(check.state))
                 show(f"{check.name}: {check.detail}".replace("\n", "\n" + " " * 8))
                 if check.mend:
                     show(f"{'':8}To mend: {check.mend}")

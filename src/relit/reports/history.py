@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from relit.faults.fault import Fault, Kind
-from relit.gang.events.file import FORMAT, SHARES, Event
+from relit.gang.events.file import FORMAT, SHARE_OF_ROLE, SHARES, Event
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,7 @@ class History:
         self.closed &= closed
         for each in running:
             if not any(event.get("event") == "attempt" and _covers(event, each) for event in events):
-                share = "probing_s" if each.get("role") == "probe" else "trained_s"
-                share = "starting_s" if each.get("role") == "load" else share
+                share = SHARE_OF_ROLE.get(str(each.get("role")), "trained_s")
                 self._add_span({**each, "event": "attempt", "ending": "unfinished", share: each["seconds"]})
 
     def _add_span(self, event: Event) -> None:

@@ -23,6 +23,8 @@ MOST_BYTES = 1 << 20
 MOST_FILES = 500
 #: The shares of an attempt's time. Folding keeps their sums.
 SHARES = ("trained_s", "lost_s", "probing_s", "starting_s")
+#: The share that an attempt's time goes to, unless a fault loses it.
+SHARE_OF_ROLE = {"call": "trained_s", "probe": "probing_s", "load": "starting_s"}
 
 _KEPT_BYTES = MOST_BYTES // 4
 _KEPT_SAMPLES = 100

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from relit.faults.fault import Fault
 from relit.gang.events import redaction
-from relit.gang.events.file import Event, EventFile
+from relit.gang.events.file import SHARE_OF_ROLE, Event, EventFile
 from relit.gang.survey import SURVEY
 from relit.wire.peer import RequestFailed
 
@@ -79,7 +79,7 @@ class EventLog:
 
     def end(self, running: Running, error: BaseException | None) -> None:
         call, role, now = running.call, running.role, time.time()
-        seconds, share = now - running.at, _SHARE_OF_ROLE[role]
+        seconds, share = now - running.at, SHARE_OF_ROLE[role]
         with self._lock:
             # The time of a call that is beside an earlier one is counted in that one.
             counted_s = seconds if self._running[0] is running else 0.0
@@ -184,9 +184,6 @@ class EventLog:
         memory = sorted([each[name] for name in columns] for each in ranks[:_MOST_RANKS])
         running = [_rounded(_describe(each)) for each in self._running[:1]]
         self._write({"event": "sample", "at": time.time(), "memory": memory, "running": running})
-
-
-_SHARE_OF_ROLE = {"call": "trained_s", "probe": "probing_s", "load": "starting_s"}
 
 
 def _describe(running: Running) -> Event:
