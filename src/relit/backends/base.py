@@ -32,8 +32,12 @@ class Progress:
 class Allocation(Protocol):
     """One gang's agents.
 
-    One whose hosts are containers of this gang's alone also says `disposable = True`. An image's steps may
-    then change anything there.
+    It may also have:
+
+    - `disposable = True`, if its hosts are containers of this gang's alone. An image's steps may then change
+      anything there.
+    - `reconnect_window_s`, how long its agents wait for a client that is out of touch.
+    - `pods()`, for `Compute.pods`.
     """
 
     #: Whether the workers see the client's files at the same paths.
@@ -72,7 +76,10 @@ class Allocation(Protocol):
 
 @runtime_checkable
 class Backend(Protocol):
-    """One back end with its options. Equal objects stand for the same place to run."""
+    """One back end with its options. Equal objects stand for the same place to run.
+
+    To show what it would ask for, it may also have `manifests(gang, spec)` or `script(compute)`.
+    """
 
     name: ClassVar[str]
 

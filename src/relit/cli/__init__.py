@@ -1,1 +1,1 @@
-"""The `relit` command. Its modules import only click until a command runs, so that --help is at once."""
+"""The `relit` command. A command imports the rest of relit only when it runs, so that --help is at once."""

@@ -1,4 +1,4 @@
-"""Saving what ranks have written to disks that are about to go."""
+"""Saving what ranks have written to disks that are about to go, and their changes to the file store."""
 
 from __future__ import annotations
 

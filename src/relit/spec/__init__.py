@@ -1,1 +1,1 @@
-"""What users asked for, validated and frozen. Pure data."""
+"""What users asked for, validated and frozen, and the words for telling them. Only `notices` does I/O."""

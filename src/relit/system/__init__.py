@@ -1,1 +1,1 @@
-"""Facts about this machine: its processes, GPUs and memory."""
+"""This machine: its processes, GPUs, memory and interpreter, and the folders that relit keeps on it."""

@@ -1,4 +1,4 @@
-"""Reading and writing whole ranges of open files."""
+"""Reading and writing whole ranges of open files, and having many open."""
 
 from __future__ import annotations
 

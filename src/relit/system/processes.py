@@ -1,7 +1,7 @@
 """Finding and ending the processes that relit started, however they have been re-parented.
 
 Everything that an agent starts carries its mark, a random value in the environment. A process is ours
-if it has the mark, or descends from or shares a session with one that has. Names are never used.
+if it has the mark, or descends from or shares a session with one that has. A name never makes it ours.
 """
 
 from __future__ import annotations

@@ -78,7 +78,7 @@ class Store:
         return {"entries": [[entry.name, entry.is_dir()] for entry in entries]}
 
     def _tree(self, fields: Fields) -> Fields:
-        """Each file's size and mode by its path below the key. A key that is one file has the path ''."""
+        """Each file's mode, by its path below the key. A key that is one file has the path ''."""
         path = self._path(fields["key"])
         if not path.exists():
             raise DataStoreError(
