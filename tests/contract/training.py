@@ -147,6 +147,16 @@ def count(steps, faults=None, size=1, **options):
     return began, state.step
 
 
+def count_with_ballast(steps, **options):
+    """Each rank's ballast is its own and changes at every step, so a snapshot is slow to copy."""
+    join()
+    state = TrainState(step=0, ballast=torch.full((8 << 20,), dist.get_rank() / 2), **options)
+    while state.step < steps:
+        state.step += 1
+        state.ballast += 1
+        state.commit()
+
+
 def commit_before_each_step(crash_at):
     join()
     model = nn.Linear(2, 2)

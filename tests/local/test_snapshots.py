@@ -79,6 +79,16 @@ def test_an_instance_whose_snapshot_is_lost_is_not_rebuilt_in_silence(run, compu
 
 
 @slow
+@pytest.mark.parametrize("snapshot_every", [1, 100])
+def test_a_call_returns_only_when_its_last_commit_is_on_two_hosts(snapshot_every):
+    compute = Site().compute().distribute("pytorch", workers=2)
+    with relit.fn(training.count_with_ballast).to(compute) as count:
+        count(3, name="returned", snapshot_every=snapshot_every)
+        for host in held(count):
+            assert {label["rank"] for label in host["labels"] if label["commit"] == 3} == {0, 1}
+
+
+@slow
 def test_the_last_host_may_be_preempted_while_there_is_no_lead(monkeypatch):
     compute = Site().compute(grace_period=12).distribute("pytorch", workers=2)
     with relit.fn(training.count).to(compute) as count, concurrent.futures.ThreadPoolExecutor() as pool:

@@ -111,6 +111,15 @@ class Snapshots(Store):
         return {"problem": round_.problem}, ()
 
     @_on_first_host
+    async def op_copied(self, message: Message, body: memoryview) -> Answer:
+        """After its offer, a rank waits for the copies only if no other rank's piece is still to come."""
+        label = Label(**message["label"])
+        round_ = self._rounds.get((label.key, label.version))
+        if round_ and len(round_.holders) == label.world_size:
+            await round_.over.wait()
+        return {}, ()
+
+    @_on_first_host
     async def op_choose(self, message: Message, body: memoryview) -> Answer:
         """The snapshot to resume from, where its pieces are, and the number of the run that follows."""
         key: Key = tuple(message["key"])

@@ -152,6 +152,9 @@ class Keeper:
                     save = keep and patient
                 if hold or save:
                     self._keep_last_commit(succeeded, hold=hold, save=save)
+                if hold and succeeded and not self.checkpoints:
+                    # What a call has returned from must outlive a host that is lost a moment later.
+                    self.surroundings.wait_for_copies()
         finally:
             self.leave()
 

@@ -147,6 +147,9 @@ class OnGang:
     def wait_until_safe(self) -> None:
         self.snapshots.wait_until_safe()
 
+    def wait_for_copies(self) -> None:
+        self.snapshots.wait_for_copies()
+
     def newest_snapshot(self) -> Snapshot | None:
         attempt, key = self.ledger.attempt, self.snapshots.key
         if self._of_this_call and not self._is_retry:

@@ -111,6 +111,12 @@ class Snapshots:
             )
         self._complained = bool(problem)
 
+    def wait_for_copies(self) -> None:
+        if self._last and self.is_copying():
+            # A lost host is reported as the fault that it is.
+            with contextlib.suppress(host.HostError):
+                _ask("copied", label=self._last.to_json())
+
     def held(self) -> Held | None:
         with contextlib.suppress(OSError, host.HostError):
             if self._last:

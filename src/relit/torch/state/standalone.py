@@ -75,6 +75,9 @@ class Standalone:
     def wait_until_safe(self) -> None:
         """A snapshot in the process is as safe as it will ever be."""
 
+    def wait_for_copies(self) -> None:
+        """There are none."""
+
     def newest_snapshot(self) -> None:
         return None
 

@@ -61,6 +61,9 @@ class Surroundings(Protocol):
     def wait_until_safe(self) -> None:
         """Return once all ranks' last snapshot would survive the loss of a host."""
 
+    def wait_for_copies(self) -> None:
+        """Without waiting for another rank: once all have returned from this, their last snapshot is safe."""
+
     def newest_snapshot(self) -> Snapshot | None:
         """With all ranks: the snapshot to resume from."""
 
