@@ -24,6 +24,8 @@ LEND_FROM_BYTES = 2 << 20
 #: In a loop, one result is still held while the next is made.
 _KEPT = 2
 _LARGEST_KEPT_BYTES = 1 << 30
+_HUGE_PAGE_BYTES = 2 << 20
+_MADV_COLLAPSE = 25
 
 #: A segment's path, and the size of the body in it.
 Loan = tuple[str, int]
@@ -33,6 +35,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class Segment:
@@ -59,11 +62,19 @@ class Segment:
 
     def refill(self, body: Chunks) -> None:
         if self._memory is None:
+            self._ask_for_huge_pages()
             self._memory = mmap.mmap(self._descriptor, self.capacity, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         self._size = 0
         for chunk in body:
             self._memory[self._size : self._size + len(chunk)] = chunk
             self._size += len(chunk)
+
+    def _ask_for_huge_pages(self) -> None:
+        """Mapping small pages costs each borrower more than the copy. Before Linux 6.1 this does nothing."""
+        with contextlib.suppress(MemoryError):
+            address = _map(self._descriptor, self.capacity, mmap.MAP_SHARED)
+            _libc.madvise(address, self.capacity, _MADV_COLLAPSE)
+            _libc.munmap(address, self.capacity)
 
 
 class Lender:
@@ -102,11 +113,7 @@ def borrow(loan: Loan, *, to_pass_on: bool = False) -> memoryview:
     with contextlib.ExitStack() as opened:
         opened.callback(os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_SH)
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, 0)
-        if address == -1:
-            raise MemoryError(
-                f"Unable to allocate {size} bytes for a message: {os.strerror(ctypes.get_errno())}"
-            )
+        address = _map(descriptor, size, mmap.MAP_PRIVATE)
         # ctypes keeps a type for each length that it has seen, so the length is rounded up.
         memory: Any = (ctypes.c_ubyte * (1 << (size - 1).bit_length())).from_address(address)
         # Exit handlers may still use what lies there.
@@ -115,6 +122,19 @@ def borrow(loan: Loan, *, to_pass_on: bool = False) -> memoryview:
             memory.loan = (f"/proc/{os.getpid()}/fd/{descriptor}", size)
             weakref.finalize(memory, opened.pop_all().close)
     return memoryview(memory).cast("B")[:size]
+
+
+def _map(descriptor: int, size: int, flags: int) -> int:
+    """If it can, at an address where huge pages can be mapped whole."""
+    wanted, room_bytes = None, size + _HUGE_PAGE_BYTES
+    if (room := _libc.mmap(None, room_bytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)) != -1:
+        # Mapping over the room with MAP_FIXED would get past a rank's memory limit.
+        _libc.munmap(room, room_bytes)
+        wanted = room + -room % _HUGE_PAGE_BYTES
+    address: int = _libc.mmap(wanted, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    if address == -1:
+        raise MemoryError(f"Unable to allocate {size} bytes for a message: {os.strerror(ctypes.get_errno())}")
+    return address
 
 
 def loan_of(body: memoryview) -> Loan | None:

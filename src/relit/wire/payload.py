@@ -14,6 +14,10 @@ from relit.wire import frames
 from relit.wire.frames import Buffer, Chunks
 
 _PLAIN = frozenset({type(None), bool, int, float})
+#: By a payload's first byte, where its parts begin. Large arrays start just past a page's edge, and some
+#: processors copy three times slower to a place that is only slightly further into its page.
+_START = {ord("+"): 64, ord("#"): 1024}
+_LARGE_BYTES = 1 << 20
 _PYTHON = sys.version_info[:2]
 
 #: The names that a rank finds when it imports the client's script. They travel by reference.
@@ -44,14 +48,15 @@ def dumps(value: object, limit_bytes: int = frames.MAX_PAYLOAD_BYTES) -> Chunks:
     _pickler_class()(stream, protocol=5, buffer_callback=keep_apart).dump(value)
     if not buffers:
         return (b"=", *stream.pieces)
-    return (b"+".ljust(64), *frames.join([stream.pieces, *([buffer] for buffer in buffers)]))
+    mark = b"#" if frames.size_of(buffers) >= _LARGE_BYTES else b"+"
+    return (mark.ljust(_START[mark[0]]), *frames.join([stream.pieces, *([buffer] for buffer in buffers)]))
 
 
 def loads(body: Buffer) -> Any:
     view = memoryview(body)
     if view[0] == ord("="):
         return pickle.loads(view[1:])
-    stream, *buffers = frames.split(view[64:])
+    stream, *buffers = frames.split(view[_START[view[0]] :])
     return pickle.loads(stream, buffers=buffers)
 
 
