@@ -3,10 +3,12 @@
 import gc
 import os
 import random
+import signal
 import socket
 import threading
 import time
 import weakref
+from unittest import mock
 
 import psutil
 import pytest
@@ -15,6 +17,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import relit
+from relit.frameworks.pytorch import hurry
 from tests.contract import work
 
 RANKS = 3
@@ -254,3 +257,27 @@ def test_a_rank_that_returns_while_others_need_it_is_named(run):
 
     with pytest.raises(relit.RemoteError, match="rank 2 had already returned"):
         run(uneven)
+
+
+def count_nudges(has_own_handler):
+    """How many event loops a destructor would wake, and how often the code's own handler then runs."""
+    heard = []
+    earlier = signal.getsignal(signal.SIGURG)
+    signal.signal(signal.SIGURG, (lambda *_: heard.append(1)) if has_own_handler else signal.SIG_DFL)
+    dist.init_process_group("gloo")
+    try:
+        dist.barrier()
+        with mock.patch.object(hurry, "Timer", wraps=hurry.Timer) as timer, hurry.gloo_awake():
+            time.sleep(0.05)
+            assert add_ranks() == SUM[0]
+        return timer.call_count, len(heard)
+    finally:
+        dist.destroy_process_group()
+        signal.signal(signal.SIGURG, earlier)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="gloo does not name its threads")
+def test_gloo_is_kept_awake_unless_the_code_has_a_use_for_the_signal(run):
+    run(work.rank, restart_procs=True)
+    assert run(count_nudges, False) == [(1, 0)] * RANKS
+    assert run(count_nudges, True) == [(0, 0)] * RANKS

@@ -10,12 +10,12 @@ def test_the_watchdog_ends_a_process_that_is_stuck_with_the_gil_and_no_other(tmp
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable()
-    watchdog = Watchdog()
-    with watchdog.within(1):
+    watchdog = Watchdog(1)
+    with watchdog:
         pass
     time.sleep(1.2)
     print("still here", flush=True)
-    with watchdog.within(1):
+    with watchdog:
         ctypes.PyDLL(None).sleep(100)
     """
     output = run_program(tmp_path, source, code=-signal.SIGABRT)

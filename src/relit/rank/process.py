@@ -62,7 +62,7 @@ class RankProcess:
     def __init__(self, main: Channel, control: Channel) -> None:
         self._main, self._control = main, control
         self._interrupts = Interrupts()
-        self._watchdog = Watchdog()
+        self._tidying = Watchdog(_TIDYING_S)
         self._lender = Lender()
         self._lent: Segment | None = None
         self._link = host.link = host.Link(control, self._interrupts)
@@ -163,7 +163,7 @@ class RankProcess:
     def _run(self, message: Message, body: memoryview) -> None:
         # A peer was replaced while this rank was idle, so a group that was left open is dead.
         if self._generation not in (None, message["generation"]):
-            with self._watchdog.within(_TIDYING_S):
+            with self._tidying:
                 if not self._reset():
                     os._exit(1)
         self._generation = message["generation"]
@@ -178,7 +178,7 @@ class RankProcess:
         if reply["type"] == "returned":
             del chunks
             memory.plug_heap_holes()
-            with self._watchdog.within(_TIDYING_S):
+            with self._tidying:
                 for stack in self._stacks.active:
                     stack.end_call()
 

@@ -22,6 +22,7 @@ from relit.frameworks.base import WORLD, RankServices
 from relit.frameworks.patching import only_here
 from relit.frameworks.pytorch import private, sockets
 from relit.frameworks.pytorch.framework import aborts_nccl
+from relit.frameworks.pytorch.hurry import gloo_awake
 from relit.frameworks.pytorch.rendezvous import Rendezvous
 from relit.frameworks.pytorch.wrappers import Wrappers
 
@@ -38,8 +39,9 @@ class _Held:
     backends: list[Any]
 
     def drop(self) -> None:
-        self.group = None
-        self.backends.clear()
+        with gloo_awake():
+            self.group = None
+            self.backends.clear()
 
     def is_shared(self) -> bool:
         # One reference is this object's, and one is the argument.
