@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import importlib
 import os
+import pkgutil
 import select
 import shutil
 import signal
@@ -19,6 +20,7 @@ import warnings
 from typing import NoReturn
 
 from relit.faults import diagnose
+from relit.frameworks.registry import STACKS
 from relit.system import gpus, processes, python
 from relit.wire.channel import Channel
 
@@ -59,10 +61,14 @@ def _import(modules: tuple[str, ...]) -> None:
     gc.disable()
     for module in (*modules, "cloudpickle", "relit.rank.process"):
         importlib.import_module(module)
-    if "torch" in sys.modules and sys.modules["torch"].distributed.is_available():
-        importlib.import_module("relit.frameworks.pytorch.groups")
+    if "torch" in sys.modules:
+        pkgutil.resolve_name(STACKS["torch"])
+        if sys.modules["torch"].distributed.is_available():
+            importlib.import_module("relit.frameworks.pytorch.groups")
     diagnose.prepare()
     python.library_folders()
+    # Each rank empties this, and would copy every page that it freed something on.
+    sys.path_importer_cache.clear()
     gc.freeze()
     gc.enable()
 
