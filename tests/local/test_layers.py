@@ -1,5 +1,8 @@
 """An image on the user's own machine: nothing changes outside the gang's folder and relit's cache."""
 
+import asyncio
+import errno
+import fcntl
 import importlib.metadata
 import importlib.util
 import os
@@ -11,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import relit
+from relit.agent.packages import Packages
 from relit.spec.notices import notice_once
 from tests import support, wheels
 from tests.contract import work
@@ -117,3 +121,22 @@ def test_ctrl_c_ends_a_step_and_the_next_to_does_not_wait_for_it(tmp_path):
             assert "answered 1" in running.communicate(timeout=60)[0]
         finally:
             running.kill()
+
+
+def test_a_cache_without_file_locks_is_passed_over(tmp_path, layers, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    async def install():
+        async def run(command, variables):
+            subprocess.run(command, env={**os.environ, **variables}, check=True)
+
+        await packages.stand_on(None)
+        await packages.install(["lamp"], os.environ, str(tmp_path), run, recipe=[])
+
+    wheels.build(tmp_path / "wheels", "lamp")
+    packages = Packages(str(tmp_path / "gang"))
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    asyncio.run(install())
+    assert subprocess.run([packages.python, "-c", "import lamp"], check=False).returncode == 0
+    assert layers() == []

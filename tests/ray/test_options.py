@@ -45,4 +45,4 @@ def test_without_ray_a_folder_of_that_name_is_not_taken_for_it(tmp_path):
     if __name__ == "__main__":
         relit.fn(print).to(relit.Compute(backend="ray"))
     """
-    assert "pip install 'relit[ray]'" in run_program(tmp_path, program, code=1)
+    assert "pip install '.[ray]'" in run_program(tmp_path, program, code=1)

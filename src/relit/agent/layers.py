@@ -25,6 +25,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from relit.system.files import NO_LOCKS
 from relit.system.folders import cache_folder
 
 #: Part of every cached layer's name, so that another format never meets this one's folders.
@@ -72,8 +73,13 @@ class Layer:
         return found.version if found else self.below.version_of(package) if self.below else None
 
 
-async def cached(below: Layer | None, recipe: object, fill: Callable[[Layer], Awaitable[None]]) -> Layer:
-    """The layer that `recipe` stands for. Of the hosts that share the cache, one builds it."""
+async def cached(
+    below: Layer | None, recipe: object, fill: Callable[[Layer], Awaitable[None]]
+) -> Layer | None:
+    """The layer that `recipe` stands for. Of the hosts that share the cache, one builds it.
+
+    None says that the cache has no file locks, so they cannot agree which.
+    """
     installed = [sorted(glob.glob("*-info", root_dir=folder)) for folder in _own_folders()]
     key = [FORMAT, sys.executable, sys.version, os.uname().machine, installed, below and str(below.folder)]
     name = hashlib.sha256(json.dumps([key, recipe]).encode()).hexdigest()[:20]
@@ -82,7 +88,9 @@ async def cached(below: Layer | None, recipe: object, fill: Callable[[Layer], Aw
     if complete.exists():
         return layer
     layer.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    async with _locked(layer.folder.with_suffix(".lock")):
+    async with _locked(layer.folder.with_suffix(".lock")) as has_lock:
+        if not has_lock:
+            return None
         if not complete.exists():
             try:
                 await asyncio.to_thread(shutil.rmtree, layer.folder, ignore_errors=True)
@@ -102,14 +110,20 @@ def can_install_in_place() -> bool:
 
 
 @contextlib.asynccontextmanager
-async def _locked(path: Path) -> AsyncIterator[None]:
+async def _locked(path: Path) -> AsyncIterator[bool]:
     with path.open("a") as file:
-        while True:
-            with contextlib.suppress(BlockingIOError):
+        has_lock = None
+        while has_lock is None:
+            try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            await asyncio.sleep(0.1)
-        yield
+                has_lock = True
+            except BlockingIOError:
+                await asyncio.sleep(0.1)
+            except OSError as error:
+                if error.errno not in NO_LOCKS:
+                    raise
+                has_lock = False
+        yield has_lock
 
 
 def _own_folders() -> list[str]:

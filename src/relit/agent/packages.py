@@ -107,7 +107,8 @@ class Packages:
         else:
             inputs = await asyncio.to_thread(requirements.stamp_of_inputs, words, directory)
             options = {name: value for name, value in sorted(variables.items()) if name.startswith("PIP_")}
-            await self.stand_on(await layers.cached(self.cached, [recipe, words, inputs, options], fill))
+            layer = await layers.cached(self.cached, [recipe, words, inputs, options], fill)
+            await (self.stand_on(layer) if layer else fill(self._own))
 
     def _keep_torch(self, layer: Layer, words: list[str], directory: str) -> list[str]:
         """Else a package that wants the newest torch would bring gigabytes, built for another CUDA."""

@@ -131,9 +131,8 @@ class Checkup:
         except relit.LaunchError as error:
             if not isinstance(error.__context__, ImportError):
                 raise
-            raise Unwell(
-                str(error), f"Run `pip install '.[{self._backend.name}]'` in relit's checkout."
-            ) from None
+            mend = f"Run `pip install '.[{self._backend.name}]'` in relit's checkout."
+            raise Unwell(str(error).removesuffix(mend).rstrip(), mend) from None
         return f"it answers, and has {len(gangs)} named gang(s)"
 
     def _permissions(self) -> str:

@@ -81,6 +81,8 @@ class Run(abc.ABC):
                     *lines, unfinished = (unfinished + text).split("\n")
                     text = "".join(f"{line}\n" for line in lines if ranks.intersection(ranks_of_line(line)))
                 yield text
+        if unfinished and ranks.intersection(ranks_of_line(unfinished)):
+            yield unfinished + "\n"
 
     def teardown(self) -> None:
         """The program is asked to stop first, so that it releases its gangs. Its event logs are kept."""

@@ -17,7 +17,7 @@ def facts() -> dict[str, Any]:
     found: dict[str, Any] = {
         "python": platform.python_version(),
         "shared_memory_bytes": shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else None,
-        "gpus": len(gpus.visible(gpus.installed(), os.environ.get("CUDA_VISIBLE_DEVICES"))),
+        "gpus": len(gpus.visible_here()),
     }
     try:
         torch = importlib.import_module("torch")

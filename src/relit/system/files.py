@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import resource
+
+#: What `flock` fails with on some cluster file systems.
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def write_at(descriptor: int, data: memoryview, start: int) -> None:

@@ -44,7 +44,8 @@ def require_libraries(modules: tuple[str, ...] = ("kubernetes.config", "websocke
             importlib.import_module(module)
     except ImportError as error:
         raise LaunchError(
-            f"The kubernetes back end needs more packages ({error}): pip install 'relit[kubernetes]'"
+            f"The kubernetes back end needs more packages ({error}). "
+            "Run `pip install '.[kubernetes]'` in relit's checkout."
         ) from None
 
 

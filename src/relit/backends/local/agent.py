@@ -15,7 +15,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from relit.agent.config import AgentConfig
-from relit.system import processes
+from relit.system import processes, signals
 
 #: The path of a Unix socket may have about a hundred bytes.
 _LONGEST_TEMPORARY_FOLDER = 60
@@ -96,5 +96,5 @@ class ChildAgent(LocalAgent):
     def how_it_ended(self) -> str:
         code, size = self._process.returncode, os.fstat(self._log.fileno()).st_size
         words = os.pread(self._log.fileno(), 4000, max(0, size - 4000)).decode(errors="replace")
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        how = f"was killed by {signals.name_of(-code)}" if code < 0 else f"exited with code {code}"
         return f"{how}. {words}".strip()

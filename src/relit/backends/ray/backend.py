@@ -92,7 +92,8 @@ class Ray:
             if (error.name or "").partition(".")[0] != "ray":
                 raise
             raise LaunchError(
-                "The ray back end needs Ray, in the cluster's own version: pip install 'relit[ray]'."
+                "The ray back end needs Ray, in the cluster's own version. "
+                "Run `pip install '.[ray]'` in relit's checkout."
             ) from None
         allocation.cluster.connect(self.address)
         return allocation

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import errno
 import fcntl
 import functools
 import hashlib
@@ -22,6 +21,7 @@ from typing import Any
 from relit.faults.remote import text_of
 from relit.policies.sweep.trial import Trial
 from relit.spec.notices import notice
+from relit.system.files import NO_LOCKS
 from relit.wire import payload
 from relit.wire.frames import Buffer
 
@@ -101,8 +101,7 @@ def _lock(held: contextlib.ExitStack, folder: Path) -> None:
     except BlockingIOError:
         raise ValueError(f"Another sweep is running in {folder}. Wait for it, or use another path.") from None
     except OSError as error:
-        # Some cluster file systems have no locks.
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+        if error.errno not in NO_LOCKS:
             raise
 
 
