@@ -53,7 +53,8 @@ class Cluster:
         import ray
         import ray.cluster_utils
 
-        self._cluster, self.nodes = ray.cluster_utils.Cluster(), {}
+        # Ray would end the nodes before the driver, which then exits with 1. They end with the namespace.
+        self._cluster, self.nodes = ray.cluster_utils.Cluster(shutdown_at_exit=False), {}
         self._start("head", num_cpus=0, num_gpus=0, include_dashboard=False)
         self.address = os.environ["RAY_ADDRESS"] = self._cluster.address
         ray.init(self.address, _node_ip_address="127.0.0.1", log_to_driver=False)
