@@ -214,6 +214,24 @@ def test_a_gang_grows_by_another_job_and_shrinks_by_giving_nodes_back():
         assert cluster.job_field(job, "NodeList") == node
 
 
+def test_a_keeper_stays_on_a_node_that_is_given_back_until_slurm_ends_it(shim, tmp_path, background):
+    """Were it to leave first, Slurm could drain the node. That takes a job of nine nodes."""
+    shim("scontrol", f'while [[ $1 == update && ! -e {tmp_path}/go ]]; do sleep 0.1; done; exec $REAL "$@"')
+    with launch({"flags": ["--ntasks-per-node=1"]}, workers=2) as run:
+        first = run(work.where)
+        agent = cluster.agent_of(run, 1)
+        keeper = agent.parent()
+        shrinking = background(run.to, run.compute.distribute("spmd", workers=1))
+        try:
+            support.wait_until(lambda: not support.alive([agent.pid]), "the agent to end")
+            time.sleep(1.5)
+            assert support.alive([keeper.pid])
+        finally:
+            (tmp_path / "go").touch()
+        assert shrinking.result(120)(work.where) == first[:1]
+        support.wait_until(lambda: not support.alive([keeper.pid]), "Slurm to end the keeper")
+
+
 def test_a_gang_that_gives_up_on_growing_leaves_nothing_in_the_queue():
     with launch(cpus=12) as run:
         [(job, *_)] = before = run(work.where)

@@ -31,6 +31,8 @@ from relit.system import cgroups, processes
 _LOOK_S = 0.5
 #: How long to wait for the client to ask for another agent, after one that ended by choice or did not.
 _LINGER_S, _LINGER_AFTER_CRASH_S = 10.0, 300.0
+#: How long the client may take to give a node back: it runs squeue, then scontrol.
+_GIVE_BACK_S = 2 * commands.TIMEOUT_S + 20.0
 #: Libraries such as Lightning and JAX would take these for the rank's number and the world's size.
 _ABOUT_TASKS = (
     *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS"),
@@ -75,7 +77,24 @@ class Keeper:
                 processes.kill_marked(mark)
                 shutil.rmtree(scratch, ignore_errors=True)
             if not again:
+                break
+        if self._launch.nodes is None:
+            self._stay_until_taken_back()
+
+    def _stay_until_taken_back(self) -> None:
+        """On a node that is being given back, Slurm has to be the one that ends this task.
+
+        In a large step, slurmstepd waits over a minute for the nodes below it when its task ends by itself.
+        If the job shrinks early in that wait, Slurm 22.05 takes the step for unkillable and drains the node.
+        """
+        leave_at = time.monotonic() + _GIVE_BACK_S
+        if stop_mark(self._node) not in (self._files.names() or ()):
+            return
+        while not self._notice and time.monotonic() < leave_at:
+            names = self._files.names()
+            if names is None or STOP in names or time.time() > self._files.warning_time():
                 return
+            time.sleep(_LOOK_S)
 
     def _take_notice(self, kind: Kind) -> None:
         self._notice = self._notice or kind
