@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from relit.agent.services import Services
@@ -18,6 +19,10 @@ from relit.wire.peer import Answer
 from relit.wire.plan import Plan
 from relit.wire.recipe import ACTIVE_PROJECTS, CONTENT, Manifest, Recipe, batches, digest_of
 
+#: Each edit brings a manifest of the whole project. A few earlier ones stay, since a rank may be about to
+#: read one, and a client whose change fails goes back to one.
+KEPT_MANIFESTS = 16
+
 
 class Content:
     def __init__(self, folder: str, services: Services) -> None:
@@ -26,6 +31,8 @@ class Content:
         self._store.mkdir(exist_ok=True)
         self._services = services
         self._active: dict[str, dict[str, str]] = {}
+        #: By project, the manifests that have been in force and are still stored. The latest is last.
+        self._history: dict[str, list[str]] = {}
         self._activating = asyncio.Lock()
         #: When each file that relit has written for the ranks was last changed.
         self.placed: dict[str, int] = {}
@@ -57,6 +64,7 @@ class Content:
         async with self._activating:
             for digest in message["manifests"]:
                 await asyncio.to_thread(self._activate, digest)
+            await asyncio.to_thread(self._drop_old_manifests, message.get("copied", ()))
         return {}, ()
 
     def needed_by(self, plan: Plan) -> list[str]:
@@ -75,15 +83,16 @@ class Content:
     async def bring(self, host_id: str, digests: list[str], plan: Plan) -> None:
         """Give a host what it lacks of these digests, and put the plan's projects in force there."""
         ask, manifests = self._services.ask, list(plan.catalog.manifests.values())
+        copied = plan.supplies.manifests
         if host_id == self._services.host_id:
-            await self.op_activate({"manifests": manifests}, frames.EMPTY)
+            await self.op_activate({"manifests": manifests, "copied": copied}, frames.EMPTY)
             return
         missing = (await ask(host_id, "content", "missing", digests=digests))[0]["digests"]
         sizes = await asyncio.to_thread(lambda: {each: self.path_of(each).stat().st_size for each in missing})
         for batch in batches(sizes):
             parts = await asyncio.to_thread(self._read, batch)
             await ask(host_id, "content", "store", frames.join(parts), digests=batch)
-        await ask(host_id, "content", "activate", manifests=manifests)
+        await ask(host_id, "content", "activate", manifests=manifests, copied=copied)
 
     def _read(self, digests: list[str]) -> list[list[bytes]]:
         return [[self.path_of(digest).read_bytes()] for digest in digests]
@@ -104,7 +113,17 @@ class Content:
             before = self.manifest(earlier["manifest"]).files if earlier else {}
             self.write_copy(Path(home), manifest, before)
         self._active[manifest.root] = {"manifest": digest, "home": home}
+        others = [each for each in self._history.get(manifest.root, ()) if each != digest]
+        self._history[manifest.root] = [*others, digest]
         self._publish()
+
+    def _drop_old_manifests(self, copied: Collection[str]) -> None:
+        """An image that copies a project's folder may have the very manifest that the project once had."""
+        for history in self._history.values():
+            for digest in history[:-KEPT_MANIFESTS]:
+                if digest not in copied:
+                    self.path_of(digest).unlink(missing_ok=True)
+                    history.remove(digest)
 
     def write_copy(self, home: Path, manifest: Manifest, before: dict[str, str]) -> None:
         """`before` is what was last written there."""
