@@ -281,3 +281,32 @@ def test_gloo_is_kept_awake_unless_the_code_has_a_use_for_the_signal(run):
     run(work.rank, restart_procs=True)
     assert run(count_nudges, False) == [(1, 0)] * RANKS
     assert run(count_nudges, True) == [(0, 0)] * RANKS
+
+
+def jam_and_fail(blocked_in):
+    """Rank 0 lets go of a buffer that a message is then sent for, so gloo never reads from rank 1 again.
+
+    A failed collective does the same now and then, when DDP has several buckets under way.
+    """
+    dist.init_process_group("gloo")
+    if dist.get_rank() == 0:
+        dist.irecv(torch.empty(10), 1, tag=1)
+        dist.send(torch.ones(1), 1)
+        # It needs only rank 1, whose closing connection is never noticed.
+        if blocked_in == "the call":
+            dist.recv(torch.empty(1), 1)
+        dist.broadcast(torch.empty(1), 1, async_op=True)
+    elif dist.get_rank() == 1:
+        dist.recv(torch.empty(1), 0)
+        dist.send(torch.ones(10), 0, tag=1)
+        time.sleep(0.1)
+        strike("oom")
+    time.sleep(300)
+
+
+@pytest.mark.parametrize("blocked_in", ["the call", "the destructor"])
+def test_a_rank_whose_gloo_has_stopped_reading_keeps_its_process(run, blocked_in):
+    with pytest.raises(relit.OutOfMemory) as caught:
+        run(jam_and_fail, blocked_in)
+    assert (caught.value.fault.rank, caught.value.replaced) == (1, ())
+    assert {other.kind for other in caught.value.others} <= {"peer_failure"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import signal
 
 from relit.faults.advice import OVER_LIMIT, advice_for
@@ -13,6 +14,12 @@ from relit.spec.quantities import format_bytes
 from relit.system import cgroups, signals
 
 _LAST_WORDS = 2000
+#: In the stack that a rank leaves when its watchdog ends it.
+_CLOSING_GROUP = re.compile(r" in _drop_unused\n.* in end_call\n")
+_STUCK_AFTER_CALL = (
+    "It was still closing the process group of an earlier call, which had left a collective that can never "
+    "finish. Make the same collectives on every rank, and wait for those that are asynchronous."
+)
 
 
 def fault_of(code: int | None, last_words: str, *, kernel_killed: bool, limit_bytes: int | None) -> Fault:
@@ -42,6 +49,8 @@ def fault_of(code: int | None, last_words: str, *, kernel_killed: bool, limit_by
     if code == -signal.SIGBUS:
         message = f"{how} That is how a write to a full /dev/shm ends."
         return Fault(Kind.SHARED_MEMORY, message=message, advice=advice_for(Kind.SHARED_MEMORY))
+    if code == -signal.SIGABRT and _CLOSING_GROUP.search(last_words):
+        return Fault(Kind.CRASH, message=f"{how} {_STUCK_AFTER_CALL}")
     # faulthandler ends its report with a long list that says nothing about the cause.
     words = last_words.partition("\nExtension modules:")[0].strip()
     start = max(words.rfind("Fatal Python error") - 400, 0) if "Fatal Python error" in words else -_LAST_WORDS

@@ -21,6 +21,8 @@ from relit.wire import payload
 from relit.wire.frames import Chunks, Message
 
 _MAX_PIECE_BYTES = 16 << 20
+#: What gloo says to a collective when relit ends a jammed group.
+_CUT = "Application timeout caused pair closure"
 _OWN_FOLDER = os.path.dirname(__file__)
 _INTERRUPT = re.compile(rf"\b{Interrupted.__name__}\b(?! system call)")
 
@@ -33,7 +35,7 @@ def report_of(error: BaseException, *, provoked: bool) -> tuple[Message, Chunks]
     fault = remote.classify(own)
     # Native code may turn relit's interrupt into an error of its own, which then only names it.
     is_interrupt = fault.kind == Kind.OTHER and _INTERRUPT.search(fault.message or "")
-    if provoked and (fault.kind == Kind.PEER_FAILURE or is_interrupt):
+    if provoked and (fault.kind == Kind.PEER_FAILURE or is_interrupt or _CUT in (fault.message or "")):
         return {"type": "raised", "fault": None}, ()
     limit = memory.limit_bytes()
     if fault.kind == Kind.HOST_OOM and limit is not None:

@@ -1,8 +1,4 @@
-"""The life of a rank's process groups: how they form, how a fault ends them, and what comes back.
-
-relit holds every group until nothing else does. If DDP's reducer dropped the last reference, gloo's
-destructor would wait with the GIL for a thread that needs it.
-"""
+"""The life of a rank's process groups: how they form, how a fault ends them, and what comes back."""
 
 from __future__ import annotations
 
@@ -13,16 +9,16 @@ import sys
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 
 from relit.frameworks.base import WORLD, RankServices
+from relit.frameworks.bound import JOIN_TIMEOUT_S
 from relit.frameworks.patching import only_here
 from relit.frameworks.pytorch import private, sockets
 from relit.frameworks.pytorch.framework import aborts_nccl
-from relit.frameworks.pytorch.hurry import gloo_awake
+from relit.frameworks.pytorch.held import Held
 from relit.frameworks.pytorch.rendezvous import Rendezvous
 from relit.frameworks.pytorch.wrappers import Wrappers
 
@@ -30,28 +26,10 @@ from relit.frameworks.pytorch.wrappers import Wrappers
 _NCCL_PATIENCE_S = 2.0
 
 
-@dataclass(eq=False)
-class _Held:
-    group: Any
-    sockets: sockets.GroupSockets
-    nccl: bool
-    #: Old releases let go of the GIL to destroy a back end, but not a group. So these are dropped last.
-    backends: list[Any]
-
-    def drop(self) -> None:
-        with gloo_awake():
-            self.group = None
-            self.backends.clear()
-
-    def is_shared(self) -> bool:
-        # One reference is this object's, and one is the argument.
-        return sys.getrefcount(self.group) > 2
-
-
 class Groups:
     def __init__(self, rank: RankServices) -> None:
         self._rank = rank
-        self._held: list[_Held] = []
+        self._held: list[Held] = []
         self._rendezvous = Rendezvous(rank)
         self._wrappers = Wrappers()
         #: Whether the default group is the whole gang, so that its members can meet.
@@ -86,7 +64,7 @@ class Groups:
 
     def release(self, blocked_s: float) -> bool:
         for held in list(self._held):
-            held.sockets.cut_if_quiet()
+            held.cut()
         if not any(held.nccl for held in list(self._held)):
             return True
         if aborts_nccl(self._rank.spec) and private.can_abort_nccl():
@@ -111,7 +89,7 @@ class Groups:
         self._drop_unused()
         # Whoever still holds a group must get an error from it, not pair up with an old collective.
         for held in self._held:
-            while not held.sockets.cut_if_quiet():
+            while not held.cut():
                 time.sleep(sockets.QUIET_S / 2)
         return True
 
@@ -160,7 +138,7 @@ class Groups:
                 nccl = "nccl" in backend or (backend == "undefined" and bool(self._rank.place.gpus))
                 own = sockets.GroupSockets(set() if backend == "nccl" else sockets.open_epolls() - before)
                 self._drop_unshared()
-                self._held.append(_Held(made[0], own, nccl, private.gloo_backends(made[0])))
+                self._held.append(Held(made[0], own, nccl, private.gloo_backends(made[0])))
         return made
 
     def _meet_members(self, given: dict[str, Any], backend: str) -> None:
@@ -173,7 +151,7 @@ class Groups:
             key, needed = f"{given['group_name']} {zlib.crc32(str(members).encode())}", place.rank in members
         if needed and self.of_gang and ("gloo" in backend or backend == "undefined"):
             timeout = given.get("timeout")
-            self._rank.meet(key, size, timeout.total_seconds() if timeout else 1800.0)
+            self._rank.meet(key, size, timeout.total_seconds() if timeout else JOIN_TIMEOUT_S)
 
     def _drop_unused(self) -> None:
         still_open = {id(group) for group in private.open_groups()}

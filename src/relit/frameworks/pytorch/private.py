@@ -13,6 +13,8 @@ import torch.distributed as dist
 _c10d: Any = importlib.import_module("torch.distributed.distributed_c10d")
 _rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
 
+_UNUSED_TAG = 0x72656C69
+
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -51,6 +53,14 @@ def gloo_backends(group: Any) -> list[Any]:
     with contextlib.suppress(RuntimeError, AttributeError):
         return [group._get_backend(torch.device("cpu"))]
     return []
+
+
+def endless_receive(backend: Any) -> Any:
+    """A receive that nobody answers, or None. It sends nothing, and keeps the back end's connections open."""
+    with contextlib.suppress(RuntimeError, AttributeError, MemoryError):
+        if backend.name() == "gloo" and backend.size() > 1:
+            return backend.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG)
+    return None
 
 
 def restart_group_names() -> None:

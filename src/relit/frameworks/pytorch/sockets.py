@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 
 QUIET_S = 0.01
+_JAMMED_S = 0.25
 #: Where `tcp_info` keeps the counts of bytes acknowledged and received.
 _BYTE_COUNTERS = slice(120, 136)
 _POLLED = re.compile(r"^tfd:\s*(\d+)\s.*\bino:([0-9a-f]+)", re.MULTILINE)
@@ -36,11 +37,19 @@ class GroupSockets:
         # Duplicates cannot come to mean something else when gloo closes its own.
         self._epolls = [os.dup(epoll) for epoll in epolls]
         self._counters: list[bytes] = []
-        self._changed_at = 0.0
+        self._changed_at = self._moved_at = 0.0
 
     def __del__(self) -> None:
         for epoll in self._epolls:
             os.close(epoll)
+
+    @property
+    def is_jammed(self) -> bool:
+        """As of the last `cut_if_quiet`: whether gloo has stopped reading a connection.
+
+        It does so for good when a message comes for a collective that has already failed.
+        """
+        return bool(self._counters) and time.monotonic() - self._moved_at > _JAMMED_S
 
     def cut_if_quiet(self) -> bool:
         """Shut the connections for reading, unless data is moving: a cut in mid-message aborts gloo."""
@@ -51,6 +60,8 @@ class GroupSockets:
                 for each in connections
             ]
             unread = any(fcntl.ioctl(each, termios.FIONREAD, bytes(4)) != bytes(4) for each in connections)
+            if counters != self._counters:
+                self._moved_at = time.monotonic()
             if unread or counters != self._counters:
                 self._counters, self._changed_at = counters, time.monotonic()
             if connections and time.monotonic() - self._changed_at < QUIET_S:
@@ -69,7 +80,7 @@ class GroupSockets:
                     duplicate = _socket_at(os.dup(int(descriptor)))
                 except OSError:
                     continue
-                if os.fstat(duplicate.fileno()).st_ino == int(inode, 16) and _is_connected_tcp(duplicate):
+                if os.fstat(duplicate.fileno()).st_ino == int(inode, 16) and _is_connection(duplicate):
                     yield duplicate
                 else:
                     duplicate.close()
@@ -83,9 +94,8 @@ def _socket_at(descriptor: int) -> socket.socket:
         raise
 
 
-def _is_connected_tcp(candidate: socket.socket) -> bool:
+def _is_connection(candidate: socket.socket) -> bool:
     """gloo's listening socket must be left alone."""
-    try:
-        return candidate.family != socket.AF_UNIX and bool(candidate.getpeername())
-    except OSError:
-        return False
+    return candidate.family != socket.AF_UNIX and not candidate.getsockopt(
+        socket.SOL_SOCKET, socket.SO_ACCEPTCONN
+    )
