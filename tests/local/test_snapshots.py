@@ -147,6 +147,31 @@ def test_snapshots_go_to_disk_and_training_goes_on_without_them(tmp_path, capsys
         assert training.digest(again["weights"]) == training.digest(reference["weights"])
 
 
+@slow
+@pytest.mark.parametrize(("room", "is_safe"), [("80Mi", False), ("112Mi", True)])
+def test_a_last_snapshot_takes_the_room_of_an_older_one_or_says_that_it_is_lost(
+    tmp_path, capsys, room, is_safe
+):
+    """A rank's piece is 32 MiB, so each host holds 64 MiB of a safe snapshot."""
+    (folder := tmp_path / "snapshots").mkdir()
+    variables = {"RELIT_SNAPSHOT_MEMORY": room, "RELIT_SNAPSHOT_DIR": str(folder)}
+    compute = Site().compute(env_vars=variables).distribute("pytorch", workers=2)
+    with relit.fn(training.count_with_ballast).to(compute) as count:
+        folder.rmdir()
+        count(3, name="cramped", snapshot_every=100)
+        assert capsys.readouterr().out.count("a later one may resume from an earlier commit") == (not is_safe)
+        for host in held(count):
+            assert [label["commit"] for label in host["labels"]] == [3 if is_safe else 1] * 2
+
+
+@slow
+def test_a_named_state_is_not_lost_between_calls_in_silence(run, capsys):
+    run(training.count, 4, name="only here")
+    Site().lose(run, 0)
+    assert run(training.count, 1, name="only here") == [(0, 1)] * 2
+    assert capsys.readouterr().err.count("'only here' were lost with their hosts") == 1
+
+
 @pytest.mark.parametrize(
     ("path", "own"),
     [("/runs", True), ("/dev/shm/a", True), ("/scratch/a", True), ("/my data/a", False), ("/my", True)],

@@ -240,6 +240,8 @@ class Lead:
             self.clients.show(message, body)
         elif kind == "committed":
             self._committed_at = time.monotonic()
+        elif kind == "named":
+            self.clients.tell_all(message)
         if kind == "leaving":
             fault = Fault(**message["fault"])
             fault = self._locate(fault, member.ranks.start) if member.ranks else fault

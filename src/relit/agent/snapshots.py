@@ -1,7 +1,7 @@
 """The agents' service for snapshots: a store on each host, and what the first host decides for all.
 
 Invariants:
-- A snapshot is dropped only once a newer one is whole and has been copied to the next host.
+- A snapshot is dropped only once a newer one is whole, and is copied to the next host or needs the room.
 - All the ranks of an attempt are given the same snapshot to resume from, without waiting for each other.
 - A host that cannot be asked is never taken to hold nothing.
 """
@@ -101,23 +101,21 @@ class Snapshots(Store):
         round_ = self._rounds.setdefault((label.key, label.version), _Round())
         round_.holders[label] = message["origin"]
         round_.problem = round_.problem or message["problem"]
-        if len(round_.holders) == label.world_size:
+        if is_last := len(round_.holders) == label.world_size:
             try:
                 await self._make_safe(label, round_)
             except _FAILURES as error:
                 round_.problem = round_.problem or f"it could not be copied to another host ({error})"
             self._end_rounds(lambda key, version: key == label.key and version <= label.version)
         await round_.over.wait()
-        return {"problem": round_.problem}, ()
+        return {"problem": round_.problem, "last": is_last}, ()
 
     @_on_first_host
-    async def op_copied(self, message: Message, body: memoryview) -> Answer:
-        """After its offer, a rank waits for the copies only if no other rank's piece is still to come."""
+    async def op_lacks(self, message: Message, body: memoryview) -> Answer:
+        """Whether the answer to an offer still waits for some other rank."""
         label = Label(**message["label"])
         round_ = self._rounds.get((label.key, label.version))
-        if round_ and len(round_.holders) == label.world_size:
-            await round_.over.wait()
-        return {}, ()
+        return {"lacks": round_ is not None and len(round_.holders) < label.world_size}, ()
 
     @_on_first_host
     async def op_choose(self, message: Message, body: memoryview) -> Answer:
@@ -142,11 +140,12 @@ class Snapshots(Store):
 
     @_on_first_host
     async def op_spread(self, message: Message, body: memoryview) -> Answer:
-        """After the hosts have changed, have two copies of everything again."""
+        """After the hosts have changed, have two copies of everything again. Tells which names survive."""
         holders = _holders(await self._ask_all("list"))
-        for labels in snapshots.newest_whole(holders).values():
+        whole = snapshots.newest_whole(holders)
+        for labels in whole.values():
             await self._copy_for_resuming(labels, holders)
-        return {}, ()
+        return {"names": [name for owner, name in whole if owner == snapshots.GANG]}, ()
 
     @_on_first_host
     async def op_committed_by(self, message: Message, body: memoryview) -> Answer:
@@ -168,10 +167,10 @@ class Snapshots(Store):
         if round_.problem:
             await self._ask_all("discard", label=label.to_json())
             return
-        round_.problem = await self._copy(
-            (each, holder, self._after(holder)) for each, holder in round_.holders.items()
-        )
+        moves = [(each, holder, self._after(holder)) for each, holder in round_.holders.items()]
+        no_room = await self._copy(moves)
         await self._ask_all("keep", key=label.key, version=label.version, only=False)
+        round_.problem = no_room and await self._copy(moves)
 
     async def _choose(self, key: Key, *, afresh: bool) -> Message:
         self._end_rounds(lambda each, _: each == key)

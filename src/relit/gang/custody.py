@@ -13,6 +13,7 @@ from relit.faults.fault import Kind
 from relit.faults.kubetorch import ResourceNotAvailableError
 from relit.gang.line import Line
 from relit.gang.snapshots import FAILURES, Stash
+from relit.spec.notices import notice
 from relit.wire.peer import RequestFailed
 from relit.wire.plan import Host
 from relit.wire.snapshots import call_owner
@@ -29,6 +30,8 @@ class Custody:
         self.stash = Stash()
         #: The hosts of the present plan that have nothing more to give.
         self.seen_to: set[str] = set()
+        #: The named states that the gang is known to hold.
+        self.names: set[str] = set()
         self._gang = gang
         self._look_at = 0.0
         #: Calls whose snapshots may not have been freed on every host.
@@ -79,7 +82,9 @@ class Custody:
             if delivering:
                 self.stash.deliver(self._gang.allocation, line.lead)
             if delivering or hosts_changed:
-                line.request({**_REQUEST, "op": "spread"}, (), None)
+                known = set(self.names)
+                spread = line.request({**_REQUEST, "op": "spread"}, (), None)[0]
+                self._tell_of_loss(known - set(spread["names"]))
         except RequestFailed as failure:
             if failure.kind == "NoRoom":
                 raise ResourceNotAvailableError(
@@ -100,6 +105,14 @@ class Custody:
             self._unfreed.append(call_id)
         if self._gang.line and not self._gang.ended:
             _free(self._gang.line, call_id)
+
+    def _tell_of_loss(self, names: set[str]) -> None:
+        self.names -= names
+        for name in sorted(names):
+            notice(
+                f"The snapshots of the TrainState {name!r} were lost with their hosts. It will resume "
+                "from its last checkpoint if it has a path, and from the beginning if not."
+            )
 
     def _hosts_left(self) -> list[Host]:
         crashed = {host for host, fault in dict(self._gang.lost).items() if fault.kind == Kind.CRASH}

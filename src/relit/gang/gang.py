@@ -300,7 +300,7 @@ class Gang:
 
     def _line_to(self, lead: Host) -> Line:
         line = Line(self.allocation, lead, self.logs, self.lost)
-        line.on_loss = self.snapshots.rescue_if_idle
+        line.on_loss, line.state_names = self.snapshots.rescue_if_idle, self.snapshots.names
         return line
 
     def check_owner(self) -> None:

@@ -69,6 +69,8 @@ class Line:
         self.torn_down = False
         #: Called on the I/O thread when a host is gone or leaving.
         self.on_loss: Callable[[], None] = lambda: None
+        #: The names of the TrainStates that ranks have committed.
+        self.state_names: set[str] = set()
         self._allocation, self._logs, self._lost = allocation, logs, lost
         self._client = secrets.token_hex(8)
         self._loop = io_loop()
@@ -184,6 +186,8 @@ class Line:
             self.on_loss()
         elif kind == "committed" and message["attempt"] in self.waiting:
             self.waiting[message["attempt"]].commit = message["commit"]
+        elif kind == "named":
+            self.state_names.add(message["name"])
         elif kind == "plan":
             self.plan = Plan.from_json(message["plan"])
         elif kind == "store":

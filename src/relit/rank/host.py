@@ -145,6 +145,12 @@ def report_commit(number: int) -> None:
         link.tell({"type": "committed", "attempt": attempt.id, "number": number})
 
 
+def report_name(name: str) -> None:
+    """Say that the gang holds a state of this name, so that clients can tell when it has been lost."""
+    if link:
+        link.tell({"type": "named", "name": name})
+
+
 def saves_on_notice() -> None:
     """Promise that this call looks at `notice()`, and then saves and stops. It gets the grace period to."""
     if link and (attempt := current_attempt()):

@@ -19,6 +19,9 @@ Ask = Callable[..., Awaitable[tuple[Message, memoryview]]]
 #: A state's owner, and its name among that owner's states.
 Key = tuple[str, str]
 
+#: The owner of named states.
+GANG = "gang"
+
 _SLICE_BYTES = 8 << 20
 
 

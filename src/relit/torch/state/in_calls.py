@@ -26,7 +26,7 @@ from relit.torch.state.on_gang import Ledger, OnGang, instance_owner
 from relit.torch.state.options import Options
 from relit.torch.state.parts import Part
 from relit.torch.state.snapshots import Snapshots
-from relit.wire.snapshots import call_owner
+from relit.wire.snapshots import GANG, call_owner
 
 
 @dataclasses.dataclass
@@ -54,7 +54,7 @@ def start(
 ) -> Keeper:
     ledger, place = _ledger(attempt), None
     if options.name:
-        key = (call_owner(context().call_id or "") if attempt.is_trial else "gang", options.name)
+        key = (call_owner(context().call_id or "") if attempt.is_trial else GANG, options.name)
     else:
         line = f"{line} {options.path or ''}"
         order = ledger.built[line]

@@ -25,7 +25,7 @@ from relit.torch.state.errors import CheckpointError
 from relit.torch.state.folder import Folder
 from relit.torch.state.index import Piece
 from relit.torch.state.snapshots import Snapshot, Snapshots, start_gather
-from relit.wire.snapshots import Key, call_owner
+from relit.wire.snapshots import GANG, Key, call_owner
 
 #: So many commits, over all ranks, are each reported. After that there is a pause between reports.
 _PROMPT_REPORTS = 1024
@@ -52,6 +52,8 @@ class Ledger:
         self._prompt_reports = _PROMPT_REPORTS // context().world_size
 
     def note_commit(self, key: Key, commit: int) -> None:
+        if key not in self._commits and key[0] == GANG and context().rank == 0:
+            host.report_name(key[1])
         self._commits[key] = commit
         self._prompt_reports -= 1
         if self._prompt_reports >= 0 or time.monotonic() >= self._report_at:

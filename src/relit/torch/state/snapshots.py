@@ -92,30 +92,35 @@ class Snapshots:
     def is_copying(self) -> bool:
         return self._offer is not None and not self._offer.is_answered
 
-    def wait_until_safe(self) -> None:
+    def wait_until_safe(self, outlook: str = "Training goes on, and a fault may go back further.") -> None:
         offer, self._offer = self._offer, None
         if offer is None or self._last is None:
             return
         try:
-            problem = offer.wait(_PATIENCE_S)[0]["problem"]
+            reply = offer.wait(_PATIENCE_S)[0]
+            problem, tells = reply["problem"], reply["last"]
         except host.HostError as error:
-            problem = f"a host cannot be reached ({error})"
-        if problem and not self._complained and self._last.rank == 0:
+            problem, tells = f"a host cannot be reached ({error})", self._last.rank == 0
+        if problem and tells and not self._complained:
             # A lost host is reported as the fault that it is.
             time.sleep(0.1)
             log.warning(
-                "relit: the snapshot of commit %d is not safe: %s. Training goes on, and a fault may go back "
-                "further. RELIT_SNAPSHOT_MEMORY and RELIT_SNAPSHOT_DIR give snapshots more room.",
+                "relit: the snapshot of commit %d is not safe: %s. %s "
+                "RELIT_SNAPSHOT_MEMORY and RELIT_SNAPSHOT_DIR give snapshots more room.",
                 self._last.commit,
                 problem,
+                outlook,
             )
         self._complained = bool(problem)
 
     def wait_for_copies(self) -> None:
-        if self._last and self.is_copying():
-            # A lost host is reported as the fault that it is.
-            with contextlib.suppress(host.HostError):
-                _ask("copied", label=self._last.to_json())
+        """The last rank to offer its piece waits for all, and the others for nothing."""
+        with contextlib.suppress(host.HostError):
+            if self._last and not (
+                self.is_copying() and _ask("lacks", label=self._last.to_json())[0]["lacks"]
+            ):
+                self._complained = False
+                self.wait_until_safe("The call returns, and a later one may resume from an earlier commit.")
 
     def held(self) -> Held | None:
         with contextlib.suppress(OSError, host.HostError):
