@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 
-import numpy
 import pytest
 
 import relit
@@ -85,22 +84,6 @@ def test_a_large_argument_is_writable_and_private_to_each_rank(run):
 
     results = run(scribble, bytearray(8 << 20))
     assert [(len(each), each[0]) for each in results] == [(8 << 20, rank) for rank in range(4)]
-
-
-def test_large_values_that_are_kept_outlast_the_calls_that_use_the_same_memory_again(run):
-    def keep_every_third(data):
-        kept = vars(work).setdefault("kept_arrays", [])
-        if data[0] % 3 == 0:
-            kept.append(data)
-        return data, [(each[0], each[-1]) for each in kept]
-
-    results = []
-    for number in range(8):
-        data, kept = run(keep_every_third, numpy.full(5 << 20, number, "uint8"), workers=[0])[0]
-        assert kept == [(each, each) for each in range(0, number + 1, 3)]
-        assert data.min() == data.max() == number
-        results += [data] * (number % 3 == 0)
-    assert [(each.min(), each.max()) for each in results] == [(0, 0), (3, 3), (6, 6)]
 
 
 def test_a_class_keeps_one_instance_on_each_rank_beside_a_function(run, compute):

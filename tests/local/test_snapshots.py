@@ -142,7 +142,8 @@ def test_snapshots_go_to_disk_and_training_goes_on_without_them(tmp_path, capsys
 
         folder.rmdir()
         assert train(9, name="spilt", snapshot_every=1)[0]["began"] == 6
-        assert capsys.readouterr().out.count("is not safe") == 1
+        shown = capsys.readouterr().out
+        assert (shown.count("Training goes on"), shown.count("The call returns")) == (1, 1)
         again = train(6, name="spilt")[0]
         assert training.digest(again["weights"]) == training.digest(reference["weights"])
 

@@ -1,8 +1,11 @@
 import contextlib
+import io
+import itertools
 import socket
 import ssl
 import subprocess
 import sys
+import types
 
 import numpy
 import pytest
@@ -34,6 +37,20 @@ def test_frames_arrive_whole_however_the_stream_is_cut(sizes, step):
     peer.on_message = lambda message, body: heard.append((message, bytes(body)))
     feed(peer, b"".join(chunk for message, body in sent for chunk in frames.encode(message, [body])), step)
     assert heard == sent
+
+
+@given(
+    st.lists(st.tuples(*[st.sampled_from([0, 1, 9, 131_050, 300_000])] * 2), max_size=4),
+    st.integers(5, 400_000),
+)
+def test_a_channel_reads_frames_whole_however_the_stream_is_cut(sizes, step):
+    sent = [({"type": "t", "text": "é" * (text // 6)}, b"b" * body) for text, body in sizes]
+    stream = io.BytesIO(b"".join(chunk for message, body in sent for chunk in frames.encode(message, [body])))
+    steps = itertools.cycle([5, step, 70_000])
+    channel = Channel(types.SimpleNamespace(recv_into=lambda space: stream.readinto(space[: next(steps)])))
+    assert [channel.receive() for _ in sent] == sent
+    with pytest.raises(EOFError):
+        channel.receive()
 
 
 @given(st.binary(max_size=64) | st.sampled_from([b"[" * 5000, b"[]", b'{"type":1}', b'{"type":"answer"}']))

@@ -6,6 +6,7 @@ Nothing here changes the gang, or counts as activity.
 from __future__ import annotations
 
 import asyncio
+import heapq
 import time
 from collections.abc import Callable
 
@@ -26,13 +27,18 @@ class Inspection:
         self._supervisor, self._services, self._lead = supervisor, services, lead
 
     async def op_survey(self, message: Message, body: memoryview) -> Answer:
-        """The whole gang. A host that does not answer is named, and holds nothing up."""
+        """The whole gang, or its `fullest` ranks. A silent host is named, and holds nothing up."""
         hosts, lead = list(self._services.hosts), self._lead()
         answers = await asyncio.gather(*(self._ask(host, bool(message.get("stacks"))) for host in hosts))
         now = time.monotonic()
         running = list(lead.controller.running.values()) if lead else []
+        heard = [rank for ranks in answers for rank in ranks or ()]
+        if most := message.get("fullest"):
+            heard = heapq.nlargest(
+                most, heard, key=lambda each: each["device_bytes"] or each["peak_bytes"] or 0
+            )
         return {
-            "ranks": [rank for ranks in answers for rank in ranks or ()],
+            "ranks": heard,
             "silent": [host.id for host, ranks in zip(hosts, answers, strict=True) if ranks is None],
             "calls": [
                 {

@@ -176,12 +176,12 @@ class EventLog:
         self._unsampled, line, ranks = False, self._gang.line, []
         with contextlib.suppress(OSError, RequestFailed):
             if line and not line.ended:
-                survey = line.request(SURVEY, (), 1.0 if self._closed.is_set() else 10.0)[0]
+                request = {**SURVEY, "fullest": _MOST_RANKS}
+                survey = line.request(request, (), 1.0 if self._closed.is_set() else 10.0)[0]
                 self.committed(survey["since_commit_s"])
                 ranks = [each for each in survey["ranks"] if each["resident_bytes"] or each["device_bytes"]]
-        ranks.sort(key=lambda each: -(each["device_bytes"] or each["peak_bytes"] or 0))
         columns = ("rank", "resident_bytes", "peak_bytes", "device_bytes")
-        memory = sorted([each[name] for name in columns] for each in ranks[:_MOST_RANKS])
+        memory = sorted([each[name] for name in columns] for each in ranks)
         running = [_rounded(_describe(each)) for each in self._running[:1]]
         self._write({"event": "sample", "at": time.time(), "memory": memory, "running": running})
 

@@ -116,11 +116,10 @@ class Snapshots:
     def wait_for_copies(self) -> None:
         """The last rank to offer its piece waits for all, and the others for nothing."""
         with contextlib.suppress(host.HostError):
-            if self._last and not (
-                self.is_copying() and _ask("lacks", label=self._last.to_json())[0]["lacks"]
-            ):
-                self._complained = False
-                self.wait_until_safe("The call returns, and a later one may resume from an earlier commit.")
+            if self._last and self.is_copying() and _ask("lacks", label=self._last.to_json())[0]["lacks"]:
+                return
+            self._complained = False
+            self.wait_until_safe("The call returns, and a later one may resume from an earlier commit.")
 
     def held(self) -> Held | None:
         with contextlib.suppress(OSError, host.HostError):
