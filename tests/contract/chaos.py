@@ -21,8 +21,15 @@ INSIDE = {
     "SIGTERM": "preempted",
     "template": None,
 }
-#: Those from outside. A dropped or delayed connection causes none.
-OUTSIDE = {"lose": "crash", "preempt": "preempted", "partition": "crash", "drop": None, "delay": None}
+#: Those from outside. A dropped or delayed connection causes none, and nor does a full disk.
+OUTSIDE = {
+    "lose": "crash",
+    "preempt": "preempted",
+    "partition": "crash",
+    "drop": None,
+    "delay": None,
+    "disk": None,
+}
 #: The calls that this process has been in.
 tickets = set()
 

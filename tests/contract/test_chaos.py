@@ -36,12 +36,30 @@ def stop_for(agent, seconds):
     waking.start()
 
 
+def refuse_writes_for(agent, seconds):
+    """No file on the host can grow. tests/local/test_full_disk.py fills a real disk."""
+
+    def limit(process, size):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            hard = process.rlimit(psutil.RLIMIT_FSIZE)[1]
+            process.rlimit(psutil.RLIMIT_FSIZE, (hard if size is None else size, hard))
+            for child in process.children():
+                limit(child, size)
+
+    limit(agent, 0)
+    freeing = threading.Timer(seconds, limit, (agent, None))
+    freeing.daemon = True
+    freeing.start()
+
+
 def strike_from_outside(site, remote, how, worker):
     line = remote._binding.gang.line
     if how == "drop":
         line._loop.call_soon_threadsafe(lambda: line._peer.close())
     elif how == "delay":
         stop_for(site.agent_of(remote, worker), 1.0)
+    elif how == "disk":
+        refuse_writes_for(site.agent_of(remote, worker), 5.0)
     elif how == "partition":
         stop_for(site.agent_of(remote, worker), 40.0)
     else:
