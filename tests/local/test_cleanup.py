@@ -128,6 +128,33 @@ def test_a_killed_template_is_started_again_and_ranks_stay():
     assert not support.alive(after)
 
 
+@pytest.mark.parametrize("trouble", ["is killed", "has a full disk"])
+def test_a_rank_is_replaced_though_the_next_template(tmp_path, trouble):
+    (tmp_path / "library.py").write_text(
+        "import os, tempfile\n"
+        "tempfile.gettempdir()\n"
+        f"if os.path.exists(doom := {str(tmp_path / 'doom')!r}):\n"
+        "    os.unlink(doom)\n"
+        "    os.kill(os.getpid(), 9)\n"
+    )
+    compute = relit.Compute(preload=["library"], env_vars={"PYTHONPATH": str(tmp_path)})
+    with relit.fn(work.run).to(compute.distribute("spmd", workers=2)) as run:
+        template = psutil.Process(run(os.getppid)[0])
+        if trouble == "is killed":
+            (tmp_path / "doom").touch()
+        else:
+            template.parent().rlimit(psutil.RLIMIT_FSIZE, (0, template.rlimit(psutil.RLIMIT_FSIZE)[1]))
+        template.kill()
+        wait_until(lambda: not (tmp_path / "doom").exists(), "the next template to start")
+        if trouble == "is killed":
+            # The one after it dies too, while a rank waits for it.
+            (tmp_path / "doom").touch()
+        with pytest.raises(relit.WorkerLost):
+            run(work.strike_one, "SIGKILL")
+        assert run(work.rank) == [0, 1]
+        assert not (tmp_path / "doom").exists()
+
+
 @pytest.mark.parametrize("forks", ["1", "0"])
 def test_a_rank_that_cannot_be_released_is_replaced(monkeypatch, forks):
     def deaf():

@@ -17,6 +17,8 @@ from relit.system import processes, python
 from relit.wire.frames import Message
 from relit.wire.peer import Peer
 
+_RETRIES, _RETRY_AFTER_S = 3, 1.0
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -122,24 +124,37 @@ class Templates:
         self.blueprint = blueprint
         self._children, self._on_output = children, on_output
         self._forks = True
+        #: Once a template has worked, one that fails has more likely been killed than met a bad import.
+        self._retries = 0
         self._start()
 
     async def warm(self) -> None:
-        if not self._current.alive:
-            self._start()
-        self._forks = await asyncio.shield(self._current.ready)
+        self._forks = (await self._ready(take=False)).ready.result()
 
     async def take(self) -> Template:
-        if not self._current.alive:
-            self._start()
-        template = self._current
-        if not self._forks:
-            self._start()
-        await asyncio.shield(template.ready)
-        return template
+        return await self._ready(take=True)
 
     def close(self) -> None:
+        self._retries = 0
         self._current.kill()
+
+    async def _ready(self, *, take: bool) -> Template:
+        tries = 0
+        while True:
+            if not self._current.alive:
+                self._start()
+            template = self._current
+            if take and not self._forks:
+                self._start()
+            try:
+                await asyncio.shield(template.ready)
+            except StartupError:
+                await asyncio.sleep(_RETRY_AFTER_S if tries < self._retries else 0)
+                if (tries := tries + 1) > self._retries:
+                    raise
+            else:
+                self._retries = _RETRIES
+                return template
 
     def _start(self) -> None:
         self._current = Template(self.blueprint, self._children, self._on_output)

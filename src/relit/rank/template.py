@@ -15,6 +15,7 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 import traceback
 import warnings
 from typing import NoReturn
@@ -37,6 +38,7 @@ def main(events_descriptor: str, requests_descriptor: str, doomed_folder: str, *
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
     try:
+        _choose_temporary_folder()
         _import(preload)
     except BaseException as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
@@ -54,6 +56,17 @@ def main(events_descriptor: str, requests_descriptor: str, doomed_folder: str, *
     from relit.rank.process import run_rank
 
     run_rank(*descriptors)
+
+
+def _choose_temporary_folder() -> None:
+    """torch asks for one as it is imported, and on a full disk Python finds none that it can write to."""
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        tempfile.tempdir = os.environ.get("TMPDIR") or "/tmp"
+    else:
+        # A rank may set TMPDIR before it first asks.
+        tempfile.tempdir = None
 
 
 def _import(modules: tuple[str, ...]) -> None:
