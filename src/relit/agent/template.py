@@ -124,37 +124,39 @@ class Templates:
         self.blueprint = blueprint
         self._children, self._on_output = children, on_output
         self._forks = True
-        #: Once a template has worked, one that fails has more likely been killed than met a bad import.
-        self._retries = 0
+        self._has_worked = self._closed = False
         self._start()
 
     async def warm(self) -> None:
-        self._forks = (await self._ready(take=False)).ready.result()
+        await self._ready(take=False)
 
     async def take(self) -> Template:
         return await self._ready(take=True)
 
     def close(self) -> None:
-        self._retries = 0
+        self._closed = True
         self._current.kill()
 
     async def _ready(self, *, take: bool) -> Template:
-        tries = 0
-        while True:
-            if not self._current.alive:
-                self._start()
-            template = self._current
-            if take and not self._forks:
-                self._start()
+        """Once a template has worked, one that fails has more likely been killed than met a bad import."""
+        for _ in range(_RETRIES if self._has_worked else 0):
             try:
-                await asyncio.shield(template.ready)
+                return await self._try_once(take=take)
             except StartupError:
-                await asyncio.sleep(_RETRY_AFTER_S if tries < self._retries else 0)
-                if (tries := tries + 1) > self._retries:
+                await asyncio.sleep(_RETRY_AFTER_S)
+                if self._closed:
                     raise
-            else:
-                self._retries = _RETRIES
-                return template
+        return await self._try_once(take=take)
+
+    async def _try_once(self, *, take: bool) -> Template:
+        if not self._current.alive:
+            self._start()
+        template = self._current
+        if take and not self._forks:
+            self._start()
+        self._forks = await asyncio.shield(template.ready)
+        self._has_worked = True
+        return template
 
     def _start(self) -> None:
         self._current = Template(self.blueprint, self._children, self._on_output)

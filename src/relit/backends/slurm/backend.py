@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import secrets
 import shutil
@@ -23,6 +22,7 @@ from relit.backends.slurm.submit import Submitter
 from relit.faults.errors import LaunchError
 from relit.spec.notices import notice_once
 from relit.spec.spec import Spec
+from relit.system.folders import state_folder
 from relit.wire import tls
 
 if TYPE_CHECKING:
@@ -91,8 +91,7 @@ class Slurm(Options):
                 "sbatch is not on the PATH. Run this program on a Slurm cluster's login node, or choose "
                 "another back end with backend= or RELIT_BACKEND."
             )
-        state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-        root = Path(self.folder or Path(state, "relit", "slurm")).expanduser().absolute()
+        root = Path(self.folder or state_folder() / "slurm").expanduser().absolute()
         if re.search(r"[%\\\n]", str(root)):
             raise LaunchError(
                 f"Slurm would read the % or \\ in {root} as a pattern. Choose another with Slurm(folder=)."
